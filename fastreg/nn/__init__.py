@@ -1,0 +1,21 @@
+"""Stands in for torch.nn: every name that is not defined here is torch's."""
+
+from typing import Any
+
+import torch
+
+from fastreg.nn import functional
+from fastreg.nn.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from fastreg.nn.container import Sequential
+from fastreg.nn.dropout import Dropout, GaussianNoise
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Dropout", "GaussianNoise", "Sequential", "functional"]
+__all__ += [name for name in dir(torch.nn) if not name.startswith("_") and name not in __all__]
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(torch.nn, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,7 @@
+"""Sequential."""
+
+import torch
+
+
+class Sequential(torch.nn.Sequential):
+    """torch.nn.Sequential."""

@@ -1,0 +1,95 @@
+"""The fused chain: activation -> batch norm -> + residual -> activation -> dropout or noise -> max pool."""
+
+import torch
+from torch import Tensor
+
+from fastreg.ops import dispatch, dropout
+from fastreg.ops.chain import reference
+from fastreg.ops.chain.function import ChainFunction
+from fastreg.ops.chain.launch import launch_forward
+from fastreg.ops.chain.library import call_registered
+from fastreg.ops.chain.reference import NO_NORM, NormState
+from fastreg.ops.layout import is_standard
+from fastreg_kernels.chain import Chain, Exchange
+
+__all__ = ["NO_NORM", "Chain", "NormState", "route", "run_chain"]
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def _norm_obstacle(chain: Chain, x: Tensor, state: NormState, exchange: Exchange | None) -> str | None:
+    channels, dtype = x.shape[1], None
+    for vector in state[:4]:
+        if vector is None:
+            continue
+        if vector.shape != (channels,) or not vector.is_contiguous():
+            return f"a BatchNorm vector is not {channels} contiguous values"
+        dtype = dtype or vector.dtype
+        if vector.dtype != dtype or (dtype != x.dtype and (dtype != torch.float32 or x.dtype not in _HALVES)):
+            return f"the input is {x.dtype} and a BatchNorm vector is {vector.dtype}"
+    tracked = state.running_mean is not None
+    if tracked != (state.running_var is not None) or (chain.norm == "running" and not tracked):
+        return "a running statistic is missing"
+    if tracked and (state.running_mean.requires_grad or state.running_var.requires_grad):  # type: ignore[union-attr]
+        return "the running statistics require gradients"
+    if state.batches is not None and (state.batches.dtype != torch.int64 or state.batches.numel() != 1):
+        return "the batch counter is not one int64"
+    if chain.norm == "batch" and x.numel() == channels and exchange is None:
+        return "there is one value per channel"
+    if chain.eps <= 0:
+        return "eps is not positive"
+    return None
+
+
+def _obstacle(
+    chain: Chain, x: Tensor, residual: Tensor | None, state: NormState, exchange: Exchange | None
+) -> str | None:
+    """Why one kernel cannot run this chain. Launchers take raw pointers, so this is all that guards them."""
+    if x.dim() < 2:
+        return "the input has no channel dimension"
+    if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
+        return "the residual's shape or dtype differs from the input's"
+    if chain.window and (x.dim() != 4 or min(chain.pooled(x.shape[2]), chain.pooled(x.shape[3])) < 1):
+        return "the input is not a batch of maps that the pool fits"
+    if chain.norm:
+        return _norm_obstacle(chain, x, state, exchange)
+    # Without a norm torch keeps an unusual order of strides, and the mask follows that order.
+    return None if is_standard(x) else "the input is neither contiguous nor channels last"
+
+
+def route(
+    chain: Chain,
+    x: Tensor,
+    residual: Tensor | None = None,
+    state: NormState = NO_NORM,
+    exchange: Exchange | None = None,
+) -> tuple[str, str | None]:
+    """The backend that runs this chain as one kernel, or "torch" and the reason why none does."""
+    backend, reason = dispatch.route(x, residual, *state)
+    reason = reason or ("the input is empty" if x.numel() == 0 else _obstacle(chain, x, residual, state, exchange))
+    return ("torch", reason) if reason else (backend, None)
+
+
+def run_chain(
+    chain: Chain,
+    x: Tensor,
+    residual: Tensor | None = None,
+    state: NormState = NO_NORM,
+    exchange: Exchange | None = None,
+) -> Tensor:
+    """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
+    backend, reason = route(chain, x, residual, state, exchange)
+    if reason:
+        if dispatch.forced() and (dispatch.opaque(x) or x.numel()):
+            reference.rehearse(chain, x, residual, state)
+            dispatch.allow_reference(reason)
+        return reference.run(chain, x, residual, state, dropout.perturb)
+    seed = dispatch.draw_seed(x) if chain.noise else None
+    if torch.compiler.is_compiling() and exchange is None:
+        return call_registered(chain, backend, x, residual, state, seed)
+    weight, bias = state.weight, state.bias
+    if torch.is_grad_enabled():
+        for tensor in (x, residual, weight, bias):
+            if tensor is not None and tensor.requires_grad:
+                return ChainFunction.apply(x, residual, weight, bias, (chain, backend, state, seed, exchange))
+    return launch_forward(chain, backend, x, residual, state, seed, False, exchange)[0]

@@ -1,0 +1,93 @@
+"""The chain as torch.library ops, for torch.compile. They are pure: the running statistics move outside them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastreg.ops.chain.function import torch_backward
+from fastreg.ops.chain.launch import Saved, allocate_backward, allocate_forward, launch_backward, launch_forward, needed
+from fastreg.ops.chain.reference import NormState, update_running
+from fastreg.ops.layout import memory_format
+from fastreg_kernels.chain import Chain
+
+_SCHEMA_TYPES = {str: "str", bool: "bool", int: "int", float: "float"}
+_CHAIN_SCHEMA = ", ".join(
+    f"{_SCHEMA_TYPES[type(default)]} chain_{name}" for name, default in Chain._field_defaults.items()
+)
+_FORWARD_SCHEMA = (
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? var, Tensor? seed, "
+    f"MemoryFormat layout, str backend, {_CHAIN_SCHEMA}) -> (Tensor, Tensor, Tensor)"
+)
+_BACKWARD_SCHEMA = (
+    f"(Tensor grad_y, {', '.join(f'Tensor? {name}' for name in Saved._fields)}, SymInt[] shape, MemoryFormat layout, "
+    f"bool[] wanted, str backend, {_CHAIN_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+def _register(name: str, schema: str, body: Callable[..., Sequence[Tensor | None]]) -> Any:
+    """Register `body(launch, *arguments)`. An op cannot return None, so an empty tensor stands for it."""
+
+    def variant(launch: bool) -> Callable[..., tuple[Tensor, ...]]:
+        return lambda first, *rest: tuple(first.new_empty(0) if t is None else t for t in body(launch, first, *rest))
+
+    op = torch.library.custom_op(f"fastreg::{name}", variant(True), mutates_args=(), schema=schema)
+    op.register_fake(variant(False))
+    return op
+
+
+def _forward(launch: bool, *arguments: Any) -> Sequence[Tensor | None]:
+    x, residual, weight, bias, mean, var, seed, layout, backend, *fields = arguments
+    if not launch:
+        return allocate_forward(Chain(*fields), x, layout, True)
+    state = NormState(weight, bias, mean, var)
+    return launch_forward(Chain(*fields), backend, x, residual, state, seed, True, layout=layout)
+
+
+def _backward(launch: bool, grad_y: Tensor, *arguments: Any) -> Sequence[Tensor | None]:
+    saved = Saved(*arguments[: len(Saved._fields)])
+    shape, layout, wanted, backend, *fields = arguments[len(saved) :]
+    if not launch:
+        return allocate_backward(grad_y, saved, shape, layout, wanted)
+    return launch_backward(Chain(*fields), backend, grad_y, saved, shape, layout, wanted)
+
+
+chain_op = _register("chain", _FORWARD_SCHEMA, _forward)
+chain_backward_op = _register("chain_backward", _BACKWARD_SCHEMA, _backward)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, residual, weight, bias, _, _, seed, ctx.layout, ctx.backend, *fields = inputs
+    ctx.chain, ctx.shape, ctx.arity = Chain(*fields), x.shape, len(inputs)
+    ctx.wanted = [t is not None and t.requires_grad for t in (residual, weight, bias)]
+    _, stats, winners = output
+    ctx.mark_non_differentiable(stats, winners)
+    kept = Saved(
+        x, residual, weight, bias, seed, stats if ctx.chain.norm else None, winners if ctx.chain.window else None
+    )
+    ctx.save_for_backward(*needed(ctx.chain, kept))
+
+
+def _differentiate(ctx: Any, grad_y: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    saved = Saved(*ctx.saved_tensors)
+    if torch.is_grad_enabled():
+        grad_x, *rest = torch_backward(ctx.chain, ctx.backend, grad_y, saved, ctx.shape, ctx.layout)
+    else:
+        grad_x, *rest = chain_backward_op(grad_y, *saved, ctx.shape, ctx.layout, ctx.wanted, ctx.backend, *ctx.chain)
+    grads = [grad if wanted else None for grad, wanted in zip(rest, ctx.wanted, strict=True)]
+    return grad_x, *grads, *[None] * (ctx.arity - 4)
+
+
+chain_op.register_autograd(_differentiate, setup_context=_save)
+
+
+def call_registered(
+    chain: Chain, backend: str, x: Tensor, residual: Tensor | None, state: NormState, seed: Tensor | None
+) -> Tensor:
+    running = (state.running_mean, state.running_var) if chain.norm == "running" else (None, None)
+    fields = chain._replace(momentum=0.0)
+    y, stats, _ = chain_op(x, residual, state.weight, state.bias, *running, seed, memory_format(x), backend, *fields)
+    if chain.norm == "batch":
+        update_running(chain, state, stats, x.numel() // x.shape[1])
+    return y

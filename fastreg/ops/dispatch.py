@@ -1,0 +1,122 @@
+"""Chooses what runs an op: a Numba kernel, a Triton kernel or the plain-torch reference."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+BACKENDS = ("auto", "numba", "triton", "torch")
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class BackendError(RuntimeError):
+    """A forced backend has no kernel for this call."""
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, but got {name!r}")
+    return name
+
+
+_requested = _checked(os.environ.get("FASTREG_BACKEND") or "auto", "FASTREG_BACKEND")
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run fastreg's ops on "auto", "numba", "triton" or "torch" inside the block.
+
+    A forced "numba" or "triton" runs that kernel or raises BackendError. Like torch's own backend flags the choice
+    holds for the whole process, so that autograd's threads see it too.
+    """
+    global _requested
+    previous, _requested = _requested, _checked(name, "backend")
+    try:
+        yield
+    finally:
+        _requested = previous
+
+
+@functools.cache
+def kernels(name: str, module: str) -> ModuleType:
+    """A backend's launchers, imported at first use so that `import fastreg` loads neither Numba nor Triton."""
+    return importlib.import_module(f"fastreg_kernels.{'cpu' if name == 'numba' else 'gpu'}.{module}")
+
+
+def opaque(*tensors: Tensor | None) -> str | None:
+    """Why a kernel cannot work on these tensors' memory, or None if it can."""
+    compiling = torch.compiler.is_compiling()
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if compiling:
+        if torch.compiler.is_exporting():
+            return "the model is being exported"
+    elif torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        return "the model is being traced"
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES:
+            return f"{type(tensor).__name__} is not a plain tensor"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "the tensor is not a plain strided one"
+        if not compiling and (not torch._C._has_storage(tensor) or tensor.is_neg()):
+            return "the tensor's memory does not hold its values"
+    return None
+
+
+def route(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> tuple[str, str | None]:
+    """The backend for a call on these tensors, and the reason if that is "torch"."""
+    if _requested == "torch":
+        return "torch", "the torch backend is selected"
+    reason = opaque(x, *others)
+    if reason:
+        return "torch", reason
+    if x.dtype not in dtypes:
+        return "torch", f"there is no kernel for {x.dtype}"
+    device = x.device
+    for other in others:
+        if other is not None and other.device != device:
+            return "torch", f"the tensors are on both {device} and {other.device}"
+    if _requested == "triton" or (x.is_cuda and _requested == "auto"):
+        # Forced, Triton also takes CPU and meta tensors: its interpreter and offline compilation use them.
+        if _HAS_TRITON and (x.is_cuda or x.is_cpu or x.is_meta):
+            return "triton", None
+        return "torch", f"there is no Triton kernel for {device}" if _HAS_TRITON else "Triton is not installed"
+    return ("numba", None) if x.is_cpu else ("torch", f"there is no kernel for {device}")
+
+
+def forced() -> bool:
+    """Whether a kernel backend was asked for by name."""
+    return _requested in ("numba", "triton")
+
+
+def allow_reference(reason: str | None) -> None:
+    """Call before falling back to torch: raises if a kernel backend is forced."""
+    if forced():
+        raise BackendError(f"the {_requested} backend cannot run this call: {reason}")
+
+
+def select(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> str:
+    """The backend for a call: "numba", "triton", or "torch" where a fallback is allowed."""
+    name, reason = route(x, *others, dtypes=dtypes)
+    if reason:
+        allow_reference(reason)
+    return name
+
+
+def draw_seed(x: Tensor) -> Tensor:
+    """A Philox key from torch's generator for x's device. It stays on the device, so graph replays get fresh ones."""
+    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=x.device)

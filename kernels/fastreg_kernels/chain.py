@@ -1,0 +1,94 @@
+"""What a fused chain computes, and the tensors that both backends' `chain.forward` and `chain.backward` take.
+
+Launchers check nothing and allocate only scratch space. No tensor is empty. Activations (x, residual, y, winners and
+their gradients) are dense in one layout, contiguous or channels last, and all but `winners` have one dtype. Vectors
+are contiguous, of x's dtype or float32. Steps compute in float32, or float64 for float64, and round once at the end.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish")
+POOL_STRIDE = 2
+
+# A winner is one byte per pooled element: row * window + column of the first maximum, or of the last NaN.
+# Where `Chain.winners_suffice`, it also says how the gradient passes:
+WINNER_TAP = 15  # the bits that hold the position
+WINNER_DROPPED = 16  # added if the winner was dropped: its gradient is multiplied by zero
+WINNER_BLOCKED = 255  # stands instead if an activation is flat there: its gradient is zero
+
+
+class Chain(NamedTuple):
+    """pre -> norm -> + residual -> post -> noise -> max pool. An empty or zero field leaves its step out."""
+
+    pre: str = ""  # one of ACTIVATIONS
+    norm: str = ""  # "batch" or "running": whose statistics normalise
+    residual: bool = False
+    post: str = ""  # one of ACTIVATIONS
+    noise: str = ""  # one of noise.MASKED or noise.GAUSSIAN, counted by position in x
+    window: int = 0  # 2 or 3, square, over a 4-D x
+    padding: int = 0  # 0, or 1 with a window of 3
+    # Kernels are not specialised on the rest.
+    ceil_mode: bool = False
+    pre_slope: float = 0.0  # of "leaky_relu"
+    post_slope: float = 0.0
+    amount: float = 0.0  # see noise.terms
+    momentum: float | None = 0.1  # None is the cumulative average: 1 / batches, after counting this one
+    eps: float = 1e-5
+
+    def winners_suffice(self) -> bool:
+        """Whether backward needs only the winners, and so neither x nor the seed."""
+        gates = ("", "relu", "relu6")
+        plain = not self.norm and not self.residual and self.noise != "gaussian_dropout"
+        return self.window > 0 and plain and self.pre in gates and self.post in gates
+
+    def pooled(self, size: int) -> int:
+        """The pooled length of a side. As in torch, no window starts beyond the input."""
+        span = size + 2 * self.padding - self.window
+        if not self.ceil_mode:
+            return span // POOL_STRIDE + 1
+        return min(span + POOL_STRIDE - 1, size + self.padding - 1) // POOL_STRIDE + 1
+
+
+class Forward(NamedTuple):
+    """The tensors of a forward pass. Those of an absent step are None."""
+
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None  # the weight and the bias are each optional
+    bias: Tensor | None
+    running_mean: Tensor | None  # read by a "running" norm; both updated, if given, by a "batch" norm
+    running_var: Tensor | None
+    batches: Tensor | None  # an int64 scalar that a "batch" norm increments, if given
+    seed: Tensor | None
+    y: Tensor  # written
+    stats: Tensor | None  # written: float64 [2, C], the mean and the biased variance that normalised
+    winners: Tensor | None  # written: uint8 like y; None if no backward pass will follow
+
+
+class Backward(NamedTuple):
+    """The tensors of a backward pass. Each gradient is written if given; the rest are only read."""
+
+    grad_y: Tensor
+    x: Tensor | None  # None where `Chain.winners_suffice`
+    residual: Tensor | None  # None without a `post` activation, whose slope is all that it affects
+    weight: Tensor | None
+    bias: Tensor | None
+    seed: Tensor | None
+    stats: Tensor | None
+    winners: Tensor | None
+    grad_x: Tensor
+    grad_residual: Tensor | None
+    grad_weight: Tensor | None
+    grad_bias: Tensor | None
+
+
+class Exchange(Protocol):
+    """Joins a "batch" norm's reductions with those of other processes. Each is called once per pass, in float64."""
+
+    def moments(self, local: Tensor) -> Tensor:
+        """From this process's [3, C] count, mean and sum of squared deviations to those of the whole batch."""
+
+    def means(self, local: Tensor) -> Tensor:
+        """From this process's [2, C] sums of g and g * (x - mean) to their means over the whole batch."""

@@ -1,0 +1,1 @@
+"""Numba kernels, run on torch's thread pool."""

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fastreg
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is first imported
+os.environ.setdefault("KERAS_BACKEND", "torch")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["numba", "triton"])
+def backend(request):
+    """Forces each kernel backend in turn. Without a GPU, Triton runs in its interpreter."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with fastreg.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where the forced backend's tensors live."""
+    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
