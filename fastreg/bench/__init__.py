@@ -1,0 +1,1 @@
+"""Benchmarks: the table of cases, the timer and the reports."""

@@ -1,0 +1,80 @@
+"""Times rival steps in turns, so that a change in the machine's speed affects them all alike."""
+
+import functools
+import statistics
+from collections.abc import Mapping
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from fastreg.bench.case import Run
+
+_SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the wait for a GPU
+_TURN_SECONDS = 2e-2  # long enough for most samples to find the caches as their own step left them
+_FEWEST_ROUNDS = 3
+
+
+def finish(device: torch.device) -> None:
+    """Wait for the device's queued work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _sample(run: Run, calls: int, device: torch.device) -> float:
+    finish(device)
+    start = perf_counter()
+    for _ in range(calls):
+        run()
+    finish(device)
+    return (perf_counter() - start) / calls
+
+
+def time_interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float = 0.5) -> dict[str, float]:
+    """Each run's median seconds per call, over `seconds` in all and at least three rounds. Warm the runs up first."""
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    order = list(runs)
+    deadline, rounds = perf_counter() + seconds, 0
+    while rounds < _FEWEST_ROUNDS or perf_counter() < deadline:
+        for name in order:
+            taken, turn_end = samples[name], perf_counter() + min(_TURN_SECONDS, seconds)
+            while True:
+                calls = 1 + int(_SAMPLE_SECONDS / taken[-1]) if taken else 1
+                taken.append(_sample(runs[name], calls, device))
+                if perf_counter() >= turn_end:
+                    break
+        order.append(order.pop(0))
+        rounds += 1
+    return {name: statistics.median(taken) for name, taken in samples.items()}
+
+
+def _replay(graph: torch.cuda.CUDAGraph, _owner_of_its_tensors: Run) -> None:
+    graph.replay()
+
+
+def graphed(run: Run) -> Run:
+    """The run, captured as a CUDA graph."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return functools.partial(_replay, graph, run)
+
+
+def saved_bytes(run: Run) -> int:
+    """Call the run once and count the bytes that it saves for backward: each storage once, parameters aside."""
+    storages: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
+
+    def pack(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run()
+    return sum(storage.nbytes() for storage in storages.values())
