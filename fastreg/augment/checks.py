@@ -1,0 +1,189 @@
+"""Checks of the augmentation modules' options and inputs. An option's check returns it in a standard form."""
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastreg.ops.dispatch import FLOATS
+from fastreg_kernels.augment import FILL_MODES
+
+Check = Callable[[str, Any], Any]
+
+MAX_SIDE = 2**15  # float32 still places a point within 1/256 of a pixel
+MAX_IMAGE = 2**31 - 1  # values in one image: the kernels use 32-bit offsets inside it
+_MAX_FLOAT = torch.finfo(torch.float32).max
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy and torch values as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def number(low: float = -_MAX_FLOAT, high: float = _MAX_FLOAT, *, whole: bool = False, strict: bool = False) -> Check:
+    """A number in [low, high], or in (low, high] if strict."""
+
+    def check(name: str, value: Any) -> float:
+        value = _plain(value)
+        if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
+            raise TypeError(f"{name} takes {'whole ' if whole else ''}numbers, but got {value!r}")
+        if not low <= float(value) <= high or (strict and value == low):
+            bounds = ["finite"] if high == _MAX_FLOAT else [f"at most {high:g}"]
+            bounds += [f"{'above' if strict else 'at least'} {low:g}"] if low > -_MAX_FLOAT else []
+            raise ValueError(f"{name} has to be {' and '.join(reversed(bounds))}, but got {value}")
+        return int(value) if whole else float(value)
+
+    return check
+
+
+def _pair(item: Check, name: str, value: Any, meaning: str) -> tuple:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise ValueError(f"{name} has to be a pair ({meaning}), but got {value!r}")
+    return item(name, value[0]), item(name, value[1])
+
+
+def _interval(item: Check) -> Check:
+    def check(name: str, value: Any) -> tuple:
+        low, high = _pair(item, name, _plain(value), "low, high")
+        if low > high:
+            raise ValueError(f"{name} has to be (low, high) with low <= high, but got {value!r}")
+        return low, high
+
+    return check
+
+
+def _sides(least: int) -> Check:
+    def check(name: str, value: Any) -> tuple:
+        value = _plain(value)
+        both = value if isinstance(value, (tuple, list)) else (value, value)
+        return _pair(number(least, MAX_SIDE, whole=True), name, both, "height, width")
+
+    return check
+
+
+def _several(item: Check) -> Check:
+    def check(name: str, value: Any) -> tuple:
+        value = _plain(value)
+        values = value if isinstance(value, (tuple, list)) else [value]
+        if not values:
+            raise ValueError(f"{name} must not be empty")
+        return tuple(item(name, each) for each in values)
+
+    return check
+
+
+def _one_of(*allowed: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in allowed:
+            raise ValueError(f"{name} has to be one of {', '.join(map(repr, allowed))}, but got {value!r}")
+        return value
+
+    return check
+
+
+def _optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _shift(name: str, value: Any) -> Any:
+    value = _plain(value)
+    if isinstance(value, (tuple, list)):
+        return _several(number(-MAX_SIDE, MAX_SIDE))(name, value)
+    return number(0, MAX_SIDE, whole=isinstance(value, int))(name, value)
+
+
+def _zoom(name: str, value: Any) -> Any:
+    return (_factors if isinstance(_plain(value), (tuple, list)) else probability)(name, value)
+
+
+def _function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} has to be callable, but got {value!r}")
+    return value
+
+
+probability = number(0, 1)
+positive = number(0, strict=True)
+data_format = _one_of("channels_first", "channels_last")
+_flag = _one_of(False, True)
+_factors = _interval(number(0, MAX_SIDE))
+
+OPTIONS: dict[str, Check] = {
+    "rotation_range": number(0, 360),
+    "width_shift_range": _shift,
+    "height_shift_range": _shift,
+    "shear_range": number(0, 360),
+    "zoom_range": _zoom,
+    "horizontal_flip": _flag,
+    "vertical_flip": _flag,
+    "fill_mode": _one_of(*FILL_MODES),
+    "cval": number(),
+    "interpolation_order": _one_of(0, 1),
+    "crop_size": _optional(_sides(1)),
+    "crop_padding": _sides(0),
+    "output_size": _optional(_sides(1)),
+    "channel_shift_range": number(0),
+    "brightness_range": _optional(_factors),
+    "contrast_range": _optional(_factors),
+    "saturation_range": _optional(_factors),
+    "grayscale_p": probability,
+    "channel_filter_p": probability,
+    "value_range": _optional(_interval(number())),
+    "preprocessing_function": _optional(_function),
+    "rescale": _optional(number()),
+    "samplewise_center": _flag,
+    "samplewise_std_normalization": _flag,
+    "featurewise_center": _flag,
+    "featurewise_std_normalization": _flag,
+    "zca_whitening": _flag,
+    "zca_epsilon": number(0),
+    "mean": _optional(_several(number())),
+    "std": _optional(_several(positive)),
+    "erase_p": probability,
+    "erase_scale": _interval(number(0, 1, strict=True)),
+    "erase_ratio": _interval(number(1 / MAX_SIDE, MAX_SIDE)),
+    "erase_value": number(),
+    "noise_std": number(0),
+    "data_format": data_format,
+    "dtype": _optional(_one_of(*FLOATS)),
+}
+
+
+def channels_first(images: Tensor, data_format: str) -> Tensor:
+    """A batch of images as [N, C, H, W]."""
+    if not isinstance(images, Tensor):
+        raise TypeError(f"images has to be a tensor, but got {type(images).__name__}")
+    if images.dim() != 4:
+        axes = "N, C, H, W" if data_format == "channels_first" else "N, H, W, C"
+        raise ValueError(f"images has to be a 4-D batch [{axes}], but has shape {list(images.shape)}")
+    if images.dtype != torch.uint8 and images.dtype not in FLOATS:
+        raise TypeError(f"images has to be uint8 or floating point, but is {images.dtype}")
+    return images if data_format == "channels_first" else images.permute(0, 3, 1, 2)
+
+
+def image_shape(channels: int, height: int, width: int) -> None:
+    if min(channels, height, width) < 1 or max(height, width) > MAX_SIDE or channels * height * width > MAX_IMAGE:
+        raise ValueError(
+            f"an image has to have 1 to {MAX_SIDE} pixels a side and 1 to {MAX_IMAGE} values, "
+            f"but has {channels} channels of {height} x {width}"
+        )
+
+
+def positions(name: str, values: Any, count: int, device: torch.device) -> Tensor:
+    """A contiguous int64 vector on the device, with every value in [0, count)."""
+    if not isinstance(values, Tensor):
+        values = torch.as_tensor(values, dtype=torch.int64 if isinstance(values, list) and not values else None)
+    if values.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} has to hold integers, but is {values.dtype}")
+    if values.dim() != 1:
+        raise ValueError(f"{name} has to be 1-D, but has shape {list(values.shape)}")
+    if values.numel():
+        lowest, highest = values.aminmax()
+        if not values.is_cpu or torch.compiler.is_compiling():  # reading the values would stall the device
+            torch._assert_async((lowest >= 0) & (highest.long() < count), f"{name} holds a value that is out of range")
+        elif (wrong := lowest.item()) < 0 or (wrong := highest.item()) >= count:
+            raise IndexError(f"{name} has to lie in [0, {count}), but holds {wrong}")
+    return values.to(device, torch.int64).contiguous()

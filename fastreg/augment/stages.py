@@ -1,0 +1,228 @@
+"""Turns ImageAugment's options into passes of the kernel, for one shape of image."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastreg.augment import checks
+from fastreg.ops.augment import Stage
+from fastreg_kernels import augment as spec
+from fastreg_kernels.augment import Distribution, Plan, Uniform
+
+_STEP_OF_DRAW = {
+    **dict.fromkeys(range(spec.ANGLE, spec.CROP_Y + 1), spec.WARP),
+    spec.CHANNEL_SHIFT: spec.SHIFT_CHANNELS,
+    spec.BRIGHTNESS: spec.BRIGHTEN,
+    spec.CONTRAST: spec.ADJUST_CONTRAST,
+    spec.SATURATION: spec.SATURATE,
+    spec.GRAY: spec.SATURATE,
+    spec.FILTERED: spec.FILTER,
+    spec.ERASED: spec.ERASE,
+}
+_BETWEEN_PIXELS = (spec.ANGLE, spec.SHEAR, spec.ZOOM_X, spec.ZOOM_Y, spec.SHIFT_X, spec.SHIFT_Y)
+_PARAMETERS = {
+    "theta": spec.ANGLE,
+    "tx": spec.SHIFT_X,
+    "ty": spec.SHIFT_Y,
+    "shear": spec.SHEAR,
+    "zx": spec.ZOOM_X,
+    "zy": spec.ZOOM_Y,
+    "flip_horizontal": spec.FLIP_X,
+    "flip_vertical": spec.FLIP_Y,
+    "channel_shift_intensity": spec.CHANNEL_SHIFT,
+    "brightness": spec.BRIGHTNESS,
+    "contrast": spec.CONTRAST,
+    "saturation": spec.SATURATION,
+}
+
+
+class Stages(NamedTuple):
+    """A preprocessing function and ZCA whitening run outside the kernel, so each splits it in two."""
+
+    before_function: Stage | None
+    main: Stage
+    after_whitening: Stage | None
+    mean: Tensor | None  # the options of these names, on the device
+    std: Tensor | None
+    dtype: torch.dtype  # of the result
+
+
+@dataclass
+class _Steps:
+    """The part of the work that one stage does."""
+
+    draws: dict[int, Distribution] = field(default_factory=dict)
+    constants: dict[int, float] = field(default_factory=dict)
+    flags: int = 0
+
+    def then(self, later: "_Steps") -> "_Steps":
+        return _Steps({**self.draws, **later.draws}, {**self.constants, **later.constants}, self.flags | later.flags)
+
+
+def _event(p: float) -> Uniform:
+    return Uniform(-p, 1 - p)
+
+
+def _shift(amount: Any, size: int) -> Distribution:
+    """Keras's rules: a float is a bound, an int or a list gives choices of either sign; below 1 they are fractions."""
+    if isinstance(amount, float):
+        bound = amount * size if amount < 1 else amount
+        return Uniform(-bound, bound)
+    choices = range(amount) if isinstance(amount, int) else amount
+    unit = size if max(abs(choice) for choice in choices) < 1 else 1
+    return [sign * choice * unit for choice in choices for sign in (-1, 1)]
+
+
+def _random_geometry(options: Any, height: int, width: int) -> dict[int, Distribution]:
+    draws: dict[int, Distribution] = {}
+    for draw, degrees in ((spec.ANGLE, options.rotation_range), (spec.SHEAR, options.shear_range)):
+        if degrees:
+            draws[draw] = Uniform(-math.radians(degrees), math.radians(degrees))
+    if options.width_shift_range:
+        draws[spec.SHIFT_X] = _shift(options.width_shift_range, width)
+    if options.height_shift_range:
+        draws[spec.SHIFT_Y] = _shift(options.height_shift_range, height)
+    if zoom := options.zoom_range:
+        draws[spec.ZOOM_X] = draws[spec.ZOOM_Y] = Uniform(*(zoom if isinstance(zoom, tuple) else (1 - zoom, 1 + zoom)))
+    for draw, flip in ((spec.FLIP_X, options.horizontal_flip), (spec.FLIP_Y, options.vertical_flip)):
+        if flip:
+            draws[draw] = _event(0.5)
+    return draws
+
+
+def _random_colour(options: Any, channels: int) -> dict[int, Distribution]:
+    draws: dict[int, Distribution] = {}
+    if options.channel_shift_range:
+        draws[spec.CHANNEL_SHIFT] = Uniform(-options.channel_shift_range, options.channel_shift_range)
+    factors = (options.brightness_range, options.contrast_range, options.saturation_range)
+    for draw, interval in zip((spec.BRIGHTNESS, spec.CONTRAST, spec.SATURATION), factors, strict=True):
+        if interval:
+            draws[draw] = Uniform(*interval)
+    if options.grayscale_p:
+        draws[spec.GRAY] = _event(options.grayscale_p)
+    if options.channel_filter_p:
+        draws[spec.FILTERED], draws[spec.KEPT_CHANNEL] = _event(options.channel_filter_p), list(range(channels))
+    return draws
+
+
+def _crop_offsets(options: Any, x: Tensor, crop: tuple[int, int], training: bool) -> dict[int, Distribution]:
+    draws: dict[int, Distribution] = {}
+    sides = zip((spec.CROP_Y, spec.CROP_X), x.shape[2:], crop, options.crop_padding, strict=True)
+    for draw, size, kept, padding in sides:
+        if kept > size + 2 * padding:
+            raise ValueError(
+                f"crop_size {crop} is larger than the {x.shape[2]} x {x.shape[3]} images "
+                f"with crop_padding {options.crop_padding}"
+            )
+        if kept != size or (training and padding):
+            draws[draw] = list(range(-padding, size + padding - kept + 1)) if training else [(size - kept) // 2]
+    return draws
+
+
+def _transforming(options: Any, x: Tensor, draws: dict[int, Distribution], resized: bool) -> _Steps:
+    """Geometry and colour."""
+    if x.shape[1] != 3 and (spec.SATURATION in draws or spec.GRAY in draws):
+        if x.shape[1] != 1:
+            raise ValueError(f"saturation and grayscale need 1 or 3 channels, but the images have {x.shape[1]}")
+        draws = {draw: value for draw, value in draws.items() if draw not in (spec.SATURATION, spec.GRAY)}
+    interpolated = resized or any(draw in draws for draw in _BETWEEN_PIXELS)
+    flags = spec.WARP | (spec.BILINEAR if options.interpolation_order else 0) if interpolated else 0
+    lowest, highest = options.value_range or ((0.0, 255.0) if x.dtype == torch.uint8 else (-math.inf, math.inf))
+    black = lowest if options.value_range else 0.0
+    return _Steps(
+        draws, {spec.CVAL: options.cval, spec.LOWEST: lowest, spec.HIGHEST: highest, spec.BLACK: black}, flags
+    )
+
+
+def _standardizing(options: Any) -> _Steps:
+    flags = spec.CENTER if options.samplewise_center else 0
+    flags |= spec.CENTER | spec.SCALE if options.samplewise_std_normalization else 0
+    return _Steps({}, {spec.RESCALE: options.rescale or 1.0}, flags)
+
+
+def _erasing(options: Any) -> _Steps:
+    draws: dict[int, Distribution] = {
+        spec.ERASED: _event(options.erase_p),
+        spec.ERASE_AREA: Uniform(*options.erase_scale),
+        spec.ERASE_LOG_RATIO: Uniform(math.log(options.erase_ratio[0]), math.log(options.erase_ratio[1])),
+        spec.ERASE_X: Uniform(0, 1),
+        spec.ERASE_Y: Uniform(0, 1),
+    }
+    return _Steps(draws, {spec.ERASE_VALUE: options.erase_value})
+
+
+def _dtypes(options: Any, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype to compute in, and the output's."""
+    output = options.dtype or (torch.float32 if x.dtype == torch.uint8 else x.dtype)
+    return torch.float64 if torch.float64 in (x.dtype, output) else torch.float32, output
+
+
+def _stage(options: Any, x: Tensor, steps: _Steps, crop: tuple[int, int], size: tuple[int, int], last: bool) -> Stage:
+    flags = steps.flags
+    for draw in steps.draws:
+        flags |= _STEP_OF_DRAW.get(draw, 0)
+    working, output = _dtypes(options, x)
+    table = torch.tensor(spec.build_table(steps.draws, steps.constants), dtype=working, device=x.device)
+    random = any(len(distribution) > 1 for distribution in steps.draws.values())
+    plan = Plan(flags, spec.FILL_MODES.index(options.fill_mode), *crop)
+    return Stage(plan, table, size, output if last else working, random)
+
+
+def _per_channel(options: Any, name: str, x: Tensor) -> Tensor | None:
+    values, channels = getattr(options, name), x.shape[1]
+    if values is None:
+        return None
+    if options.featurewise_center or options.featurewise_std_normalization or options.zca_whitening:
+        raise ValueError(f"{name} cannot be given together with the featurewise options or zca_whitening")
+    if len(values) not in (1, channels):
+        raise ValueError(f"{name} has {len(values)} values, but the images have {channels} channels")
+    return torch.tensor(values * (channels // len(values)), dtype=_dtypes(options, x)[0], device=x.device)
+
+
+def plan_stages(options: Any, x: Tensor, training: bool, fitting: bool = False) -> Stages:
+    """The passes for images like x's. `fitting` stops where the featurewise statistics are taken."""
+    channels, height, width = x.shape[1:]
+    crop = options.crop_size or (height, width)
+    size = options.output_size or crop
+    checks.image_shape(channels, height, width)
+    checks.image_shape(channels, *size)
+    draws = _crop_offsets(options, x, crop, training)
+    if training:
+        draws = {**draws, **_random_geometry(options, height, width), **_random_colour(options, channels)}
+    steps = _transforming(options, x, draws, resized=size != crop)
+
+    before_function = after_whitening = None
+    if options.preprocessing_function is not None:
+        before_function = _stage(options, x, steps, crop, size, last=False)
+        steps, crop = _Steps(), size
+    steps = steps.then(_standardizing(options))
+    if training and options.erase_p and not fitting:
+        if options.zca_whitening:
+            after_whitening = _stage(options, x, _erasing(options), size, size, last=True)
+        else:
+            steps = steps.then(_erasing(options))
+    main = _stage(options, x, steps, crop, size, last=not (fitting or options.zca_whitening))
+    mean, std = _per_channel(options, "mean", x), _per_channel(options, "std", x)
+    return Stages(before_function, main, after_whitening, mean, std, _dtypes(options, x)[1])
+
+
+def fixed_stage(options: Any, x: Tensor, parameters: Mapping[str, Any]) -> Stage:
+    """One pass with the given values in place of random ones."""
+    checks.image_shape(*x.shape[1:])
+    draws: dict[int, Distribution] = {}
+    for name, value in parameters.items():
+        if name not in _PARAMETERS:
+            raise ValueError(f"{name!r} is not a transform parameter; they are {', '.join(_PARAMETERS)}")
+        draw = _PARAMETERS[name]
+        if draw in (spec.FLIP_X, spec.FLIP_Y):
+            draws[draw] = [-1.0 if value else 1.0]
+        elif value is not None:
+            limit = checks.number() if draw == spec.CHANNEL_SHIFT else checks.number(-checks.MAX_SIDE, checks.MAX_SIDE)
+            value = limit(name, value)
+            draws[draw] = [math.radians(math.remainder(value, 360)) if draw in (spec.ANGLE, spec.SHEAR) else value]
+    size = (x.shape[2], x.shape[3])
+    return _stage(options, x, _transforming(options, x, draws, resized=False), size, size, last=True)

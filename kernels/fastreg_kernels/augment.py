@@ -1,0 +1,79 @@
+"""What the augmentation kernels compute, and what both backends' launchers take.
+
+`augment(plan, table, x, indices, mean, std, seed, y)` writes image indices[n] of x, transformed, into y[n]. x is
+[M, C, H, W] with any strides; y is dense, contiguous or channels last. `indices` (int64, in range), `mean` and `std`
+(float32 [C]) are contiguous, or None. `seed` is None if no draw is random. Every step computes in float32.
+
+Geometry, from an output pixel back to the input: flip, scale to the crop's size (pixel centres, clamped), add the
+crop's offset, then rotation . shift . shear . zoom about the input's centre, and the fill mode. The other steps follow
+in the order of their flags below.
+
+`mix(x, weights, boxes, y)` writes into y[n] image n - 1 of x inside boxes[n] (int32 top, bottom, left, right), and
+weights[n] * x[n] + (1 - weights[n]) * x[n - 1] outside it; a weight of 1 copies. x and y are dense in one layout.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+FILL_MODES = ("nearest", "constant", "reflect", "wrap")
+FILL_NEAREST, FILL_CONSTANT, FILL_REFLECT, FILL_WRAP = range(4)
+EDGE = 2.0**-10  # a point this close to the image is inside it, so that rounding never fills a border
+LUMA = (0.2989, 0.587, 0.114)
+
+WARP = 1  # without it, the output's pixels are the input's
+BILINEAR = 2  # without it, the nearest pixel
+SHIFT_CHANNELS = 4  # clipped to the warped image's own range
+BRIGHTEN = 8  # this step and the next two are clipped to [LOWEST, HIGHEST]
+ADJUST_CONTRAST = 16
+SATURATE = 32  # three channels only; also makes an image gray
+FILTER = 64
+CENTER = 128  # samplewise, after RESCALE
+SCALE = 256  # samplewise, only with CENTER; (x - mean) / std follows
+ERASE = 512
+STD_EPSILON = 1e-6
+
+# Each image's random numbers. Draw d of image n is made from word d % 4 of the stream's block n * DRAW_BLOCKS + d // 4,
+# as u = (word >> 8) / 2^24. An event (a flip, GRAY, FILTERED, ERASED) happens if its value is negative.
+ANGLE, SHEAR, ZOOM_X, ZOOM_Y, SHIFT_X, SHIFT_Y, FLIP_X, FLIP_Y, CROP_X, CROP_Y = range(10)
+CHANNEL_SHIFT, BRIGHTNESS, CONTRAST, SATURATION, GRAY, FILTERED, KEPT_CHANNEL = range(10, 17)
+ERASED, ERASE_AREA, ERASE_LOG_RATIO, ERASE_X, ERASE_Y = range(17, 22)
+DRAW_BLOCKS = 6
+DRAWS = 4 * DRAW_BLOCKS
+
+# The float32 table holds each draw's low, then its span, then its count; the constants; then lists of choices.
+# A draw's value is low + span * u, or, if it has a count, table[low + floor(count * u)].
+SPANS, COUNTS = DRAWS, 2 * DRAWS
+CVAL, LOWEST, HIGHEST, BLACK, RESCALE, ERASE_VALUE, CHOICES = range(3 * DRAWS, 3 * DRAWS + 7)
+
+
+class Plan(NamedTuple):
+    """The steps to take. Their amounts are in the table, so that no kernel is specialised on them."""
+
+    steps: int
+    fill: int
+    crop_height: int
+    crop_width: int
+
+
+class Uniform(NamedTuple):
+    low: float
+    high: float
+
+
+Distribution = Uniform | Sequence[float]  # a sequence lists equally likely values
+
+
+def build_table(draws: Mapping[int, Distribution], constants: Mapping[int, float]) -> list[float]:
+    """The table's values. A draw that is not given leaves the image as it is."""
+    table = [0.0] * CHOICES
+    for factor in (ZOOM_X, ZOOM_Y, BRIGHTNESS, CONTRAST, SATURATION, RESCALE):
+        table[factor] = 1.0
+    for position, value in constants.items():
+        table[position] = value
+    for draw, distribution in draws.items():
+        if isinstance(distribution, Uniform):
+            table[draw], table[SPANS + draw] = distribution.low, distribution.high - distribution.low
+        else:
+            table[draw], table[COUNTS + draw] = len(table), len(distribution)
+            table.extend(distribution)
+    return table
