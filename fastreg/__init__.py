@@ -1,7 +1,7 @@
 """Fast, fused regularization for PyTorch."""
 
-from fastreg import nn
+from fastreg import augment, nn
 from fastreg.ops.dispatch import BackendError, backend
 
 __version__ = "0.1.0"
-__all__ = ["BackendError", "backend", "nn"]
+__all__ = ["BackendError", "augment", "backend", "nn"]
