@@ -1,0 +1,127 @@
+"""Memory access for `@staged` functions. Halves are loaded as float32 and rounded when stored."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from fastreg_kernels.cpu import simd, target
+from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
+
+_STORED = {
+    torch.float64: F64,
+    torch.float32: F32,
+    torch.float16: F16,
+    torch.bfloat16: I16,
+    torch.int64: I64,
+    torch.int32: I32,
+    torch.uint8: I8,
+    torch.bool: I8,
+}
+_LOADED = _STORED | {torch.float16: F32, torch.bfloat16: F32, torch.uint8: I32, torch.bool: I32}
+
+
+def _branch_on_full(mask: Value, full: Callable[[], Any], partial: Callable[[], Any]) -> Any:
+    """Masked accesses are slow without AVX-512, so take the plain one when no lane is masked."""
+    if target.HAS_MASKS:
+        return partial()
+    builder, outcomes = simd.builder, []
+    with builder.if_else((mask.view(ir.IntType(mask.lanes)) == -1).ir, likely=True) as branches:
+        for branch, access in zip(branches, (full, partial), strict=True):
+            with branch:
+                outcomes.append((access(), builder.block))
+    if isinstance(outcomes[0][0].type, ir.VoidType):
+        return None
+    merged = builder.phi(outcomes[0][0].type)
+    for outcome in outcomes:
+        merged.add_incoming(*outcome)
+    return merged
+
+
+class Buffer:
+    """A tensor's memory, indexed in elements. Masked-off lanes are not touched, and load as zero."""
+
+    def __init__(self, address: ir.Value, dtype: torch.dtype) -> None:
+        if dtype == torch.float16 and not target.HAS_FLOAT16:
+            raise RuntimeError('float16 kernels need a processor with F16C: use fastreg.backend("torch")')
+        self.ir, self.dtype = address, dtype
+        self.stored, self.element = _STORED[dtype], _LOADED[dtype]
+
+    def _pointer(self, index: Any, kind: ir.Type) -> ir.Value:
+        offset = simd.splat(index, I64, None) * self.dtype.itemsize
+        return simd.builder.bitcast(simd.builder.gep(self.ir, [offset.ir]), kind.as_pointer())
+
+    def __add__(self, offset: Any) -> "Buffer":
+        return Buffer(self._pointer(offset, I8), self.dtype)
+
+    def view(self, dtype: torch.dtype) -> "Buffer":
+        return Buffer(self.ir, dtype)
+
+    def _decode(self, raw: ir.Value) -> Value:
+        value = Value(raw)
+        if self.dtype == torch.bfloat16:
+            return (value.to(I32, signed=False) << 16).view(F32)
+        return value.to(self.element, signed=False)
+
+    def _encode(self, value: Value) -> ir.Value:
+        value = value.to(self.element)
+        if self.dtype == torch.bfloat16:
+            bits = value.view(I32)
+            to_nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+            return (simd.where(value != value, 0x7FC00000, to_nearest_even) >> 16).to(I16).ir
+        return value.to(self.stored).ir
+
+    def __getitem__(self, index: Any) -> Value:
+        return self._decode(simd.builder.load(self._pointer(index, self.stored), align=1))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.store(index, simd.splat(value, self.element, None))
+
+    def load(self, index: Any, mask: Value | None = None, lanes: int = LANES) -> Value:
+        kind = ir.VectorType(self.stored, mask.lanes if mask is not None else lanes)
+        pointer = self._pointer(index, kind)
+
+        def plain() -> ir.Value:
+            return simd.builder.load(pointer, align=1)
+
+        if mask is None:
+            return self._decode(plain())
+        name, arguments = f"masked.load.{simd.type_suffix(kind)}.p0", [pointer, I32(1), mask.ir, kind(None)]
+        return self._decode(_branch_on_full(mask, plain, lambda: simd.call_llvm(name, kind, arguments)))
+
+    def store(self, index: Any, value: Value, mask: Value | None = None) -> None:
+        raw = self._encode(value)
+        pointer = self._pointer(index, raw.type)
+
+        def plain() -> ir.Value:
+            return simd.builder.store(raw, pointer, align=1)
+
+        if mask is None:
+            plain()
+            return
+        name, arguments = f"masked.store.{simd.type_suffix(raw.type)}.p0", [raw, pointer, I32(1), mask.ir]
+        _branch_on_full(mask, plain, lambda: simd.call_llvm(name, ir.VoidType(), arguments))
+
+    def gather(self, indices: Value, mask: Value | None = None) -> Value:
+        """Load each lane from its own index."""
+        lanes = indices.ir.type.count
+        kind = ir.VectorType(self.stored, lanes)
+        pointers = ir.GEPInstr(simd.builder.block, self._pointer(0, self.stored), [indices.ir], False, "")
+        pointers.type = ir.VectorType(self.stored.as_pointer(), lanes)  # llvmlite does not infer this
+        simd.builder._insert(pointers)
+        mask = simd.splat(True, simd.BOOL, lanes) if mask is None else mask
+        name = f"masked.gather.{simd.type_suffix(kind)}.v{lanes}p0"
+        return self._decode(simd.call_llvm(name, kind, [pointers, I32(1), mask.ir, kind(None)]))
+
+    def prefetch(self, index: Any) -> None:
+        """Start to fetch a cache line. The index may lie outside the tensor."""
+        simd.call_llvm("prefetch.p0", ir.VoidType(), [self._pointer(index, I8), I32(0), I32(3), I32(1)])
+
+
+def stack_buffer(dtype: torch.dtype, length: int) -> Buffer:
+    """Uninitialised scratch space that lasts until the calling Numba function returns."""
+    space = cgutils.alloca_once(simd.builder, ir.ArrayType(_STORED[dtype], length))
+    space.align = 64
+    return Buffer(simd.builder.bitcast(space, I8.as_pointer()), dtype)

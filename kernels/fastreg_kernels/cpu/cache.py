@@ -1,0 +1,60 @@
+"""Compiled kernels on disk, one file each.
+
+Numba's own cache misses edits to helpers in other files, raises where nothing is writable, and lets processes race on
+a shared index. Here the name of a file covers all that shaped it, and a checksum covers its contents.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import llvmlite
+import numba
+import platformdirs
+
+from fastreg_kernels.cpu import target
+
+_ROOT = Path(__file__).parents[2]
+_IMPORT = re.compile(r"^from (fastreg_kernels[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_CHECKSUM_BYTES = 32
+
+
+@functools.cache
+def _source(module: str) -> str:
+    path = _ROOT.joinpath(*module.split("."))
+    files = [file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()]
+    return files[0].read_text(encoding="utf-8") if files else ""
+
+
+@functools.cache
+def _sources(module: str) -> list[str]:
+    """The text of a kernel's module and of all that it imports from this package, directly or not."""
+    modules = [module]
+    for importer in modules:
+        for package, names in _IMPORT.findall(_source(importer)):
+            found = (package, *(f"{package}.{name}" for name in re.findall(r"\w+", names)))
+            modules += [name for name in found if name not in modules]
+    return [_source(name) for name in modules]
+
+
+def fetch(module: str, variant: str, build: Callable[[], bytes]) -> bytes:
+    """What `build` returns, from disk if an earlier process left it there."""
+    identity = (_sources(module), variant, numba.__version__, llvmlite.__version__, target.NAME, target.FEATURES)
+    folder = Path(os.environ.get("FASTREG_CACHE_DIR") or platformdirs.user_cache_dir("fastreg")) / "kernels"
+    path = folder / hashlib.sha256(repr(identity).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
+            return stored[_CHECKSUM_BYTES:]
+    built = build()
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"{uuid.uuid4().hex}.partial"
+        partial.write_bytes(hashlib.sha256(built).digest() + built)
+        partial.replace(path)
+    return built

@@ -1,0 +1,99 @@
+"""Elementwise dropout and noise: the random numbers are made and applied in registers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastreg_kernels.cpu import philox
+from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.philox import MASK_SPAN, NORMAL_SPAN
+from fastreg_kernels.cpu.runtime import Body, kernel
+from fastreg_kernels.cpu.simd import BOOL, I16, LANES, Value, first_lanes, fma, shuffle, splat, where
+from fastreg_kernels.cpu.staging import staged
+from fastreg_kernels.noise import MASKED, Terms
+
+_GRAIN = 256  # spans per thread
+
+
+def perturbed(kind: str, terms: Any, x: Value, random: Value) -> Value:
+    """`random` is a mask of the kept lanes, or standard normals."""
+    scale = splat(terms.scale, x.element)
+    if kind == "gaussian_noise":
+        return fma(random.to(x.element), scale, x)
+    if kind == "gaussian_dropout":
+        return x * fma(random.to(x.element), scale, 1)
+    y = x * where(random, scale, 0)
+    if kind == "alpha_dropout":
+        return y + where(random, splat(terms.kept_shift, x.element), terms.dropped_shift)
+    return y
+
+
+@kernel
+def _perturb(kind: str) -> Body:
+    def span(a: Any, seed: Value, start: Value, ragged: bool) -> None:
+        if kind in MASKED:
+            randoms = philox.kept(seed, start, a.terms.threshold)
+        else:
+            randoms = [z for at in range(0, MASK_SPAN, NORMAL_SPAN) for z in philox.normals(seed, start + at)]
+        for k, random in enumerate(randoms):
+            i = start + k * LANES
+            mask = first_lanes(a.size - i) if ragged else None
+            a.y.store(i, perturbed(kind, a.terms, a.x.load(i, mask), random), mask)
+
+    whole = staged(lambda a, seed, start: span(a, seed, start, False))
+    last = staged(lambda a, seed, start: span(a, seed, start, True))
+
+    def body(begin: int, end: int, a: Any) -> None:
+        seed, wholes = a.seed[0], a.size // MASK_SPAN
+        for task in range(begin, min(end, wholes)):
+            whole(a, seed, task * MASK_SPAN)
+        if end > wholes:
+            last(a, seed, wholes * MASK_SPAN)
+
+    return body
+
+
+def perturb(kind: str, terms: Terms, x: Tensor, y: Tensor, seed: Tensor) -> None:
+    """Write the perturbed x into y. They are dense with equal strides, and may be one tensor."""
+    if y is not x:
+        prefer_huge_pages(y)
+    size = x.numel()
+    _perturb(kind).bind(x=x, y=y, seed=seed, terms=terms, size=size).run(-(-size // MASK_SPAN), _GRAIN)
+
+
+# A chain visits elements out of order, so it reads its mask from a transient bitmap: one span per int64.
+
+_MARGIN = 1  # spans on each side, for vectors that hang over an end
+
+
+@kernel
+def _fill_bitmap() -> Body:
+    @staged
+    def span(a: Any, seed: Value, task: Value) -> None:
+        masks = philox.kept(seed, task * MASK_SPAN, a.threshold)
+        while len(masks) > 1:
+            masks = [shuffle(range(2 * masks[i].ir.type.count), *masks[i : i + 2]) for i in range(0, len(masks), 2)]
+        a.bitmap[task + _MARGIN] = masks[0].view(a.bitmap.element)
+
+    def body(begin: int, end: int, a: Any) -> None:
+        seed = a.seed[0]
+        for task in range(begin, end):
+            span(a, seed, task)
+
+    return body
+
+
+def mask_bitmap(size: int, threshold: int, seed: Tensor) -> Tensor:
+    spans = -(-size // MASK_SPAN)
+    bitmap = seed.new_empty(spans + 2 * _MARGIN)
+    _fill_bitmap().bind(bitmap=bitmap, seed=seed, threshold=threshold).run(spans, _GRAIN)
+    return bitmap
+
+
+def kept_at(bitmap: Buffer, position: Value) -> Value:
+    """The mask of the vector at any position."""
+    bit = position + _MARGIN * MASK_SPAN
+    word = (bitmap.view(torch.uint8) + (bit >> 3)).view(torch.int32)[0]
+    return (word >> (bit & 7)).to(I16).view(BOOL)

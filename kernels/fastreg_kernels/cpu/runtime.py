@@ -1,0 +1,151 @@
+"""Compiles Numba kernels on first use and launches them on torch's thread pool.
+
+    @kernel
+    def scale(negate: bool):                    # compile-time choices, with a stable repr
+        @staged
+        def step(a, i):
+            mask = first_lanes(a.size - i)
+            x = a.x.load(i, mask) * a.factor
+            a.y.store(i, -x if negate else x, mask)
+
+        def body(begin, end, a):                # Numba code for tasks begin..end
+            for task in range(begin, end):
+                step(a, task * LANES)
+
+        return body
+
+    scale(True).bind(x=x, y=y, size=x.numel(), factor=2.0).run(tasks, grain=2048)
+
+An argument is a tensor, an int, a float, None, or a NamedTuple of ints and floats. Each combination of dtypes and Nones
+compiles once. A kernel can neither allocate nor raise, so `range` takes only constant steps.
+"""
+
+import collections
+import functools
+import re
+import struct
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import torch
+from llvmlite import binding
+from numba import types
+
+from fastreg_kernels.cpu import cache, simd
+from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.staging import BufferType, inlined, staged
+from fastreg_kernels.cpu.threads import parallel_for
+
+Body = Callable[[int, int, Any], None]
+
+_ENTRY_SIGNATURE = types.void(types.int64, types.int64, BufferType(torch.int64))
+
+
+class Launch(NamedTuple):
+    """A compiled kernel with its arguments. The caller keeps the tensors alive."""
+
+    address: int
+    pack: Callable[..., bytes]
+    values: list[int | float]
+
+    def run(self, tasks: int, grain: int = 1, stage: int = 0) -> None:
+        """Share tasks between threads, at least `grain` each. The kernel sees `stage` as `a.stage`."""
+        parallel_for(tasks, grain, self.address, self.pack(stage, *self.values))
+
+
+def _format(kind: Any) -> str:
+    if kind is None:
+        return ""
+    if isinstance(kind, torch.dtype) or issubclass(kind, int):
+        return "q"
+    return "d" if issubclass(kind, float) else "".join(map(_format, typing.get_type_hints(kind).values()))
+
+
+def _unpacker(names: tuple[str, ...], kinds: tuple[Any, ...]) -> Any:
+    """A staged function from the packed slots to a named tuple of arguments."""
+    arguments = collections.namedtuple("Arguments", names)  # type: ignore[misc]
+
+    @staged
+    def unpack(packed: Buffer) -> Any:
+        slots = (packed[i] for i in range(len("".join(map(_format, kinds)))))
+
+        def read(kind: Any) -> Any:
+            if kind is None:
+                return None
+            if isinstance(kind, torch.dtype):
+                return Buffer(simd.builder.inttoptr(next(slots).ir, BufferType.held), kind)
+            if issubclass(kind, tuple):
+                return kind(*map(read, typing.get_type_hints(kind).values()))
+            return next(slots).view(simd.F64) if issubclass(kind, float) else next(slots)
+
+        return arguments(*map(read, kinds))
+
+    return unpack
+
+
+def _compile(body: Body, unpack: Any) -> bytes:
+    """The entry point's name, a zero byte, and the machine code as an object file."""
+    inlined_body = inlined(body)
+
+    @numba.cfunc(_ENTRY_SIGNATURE, error_model="numpy", _nrt=False, forceinline=True)
+    def entry(begin: int, end: int, packed: Any) -> None:
+        inlined_body(begin, end, unpack(packed))
+
+    # The code is loaded without Numba's runtime, where a missing symbol would abort the process.
+    if needed := re.findall(r"^declare .*@((?:numba|Py|NRT)\w+)", entry.inspect_llvm(), re.MULTILINE):
+        raise TypeError(f"{body.__qualname__} can raise or allocate: it needs {', '.join(needed)}")
+    return entry.native_name.encode() + b"\0" + entry._library.serialize_using_object_code()[2][0]
+
+
+def _load(compiled: bytes) -> tuple[int, Any]:
+    """The entry point's address, and the engine that owns it. Each kernel has its own, so names cannot collide."""
+    name, code = compiled.split(b"\0", 1)
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(name.decode()), engine
+
+
+class Kernel:
+    def __init__(self, build: Callable[..., Body], choices: tuple[Any, ...]) -> None:
+        self.build, self.choices = build, choices
+        self.variants: dict[tuple[Any, ...], tuple[int, Callable[..., bytes], Any]] = {}
+
+    def bind(self, **arguments: Any) -> Launch:
+        kinds: list[Any] = []
+        values: list[int | float] = []
+        for argument in arguments.values():
+            if argument is None:
+                kinds.append(None)
+            elif isinstance(argument, tuple):
+                kinds.append(type(argument))
+                values += argument
+            elif isinstance(argument, int | float):
+                kinds.append(type(argument))
+                values.append(argument)
+            else:
+                kinds.append(argument.dtype)
+                values.append(argument.data_ptr())
+        key = (*arguments, *kinds)
+        variant = self.variants.get(key)
+        if variant is None:  # threads that race here all keep the first one's code
+            variant = self.variants.setdefault(key, self._prepare(("stage", *arguments), (int, *kinds)))
+        return Launch(variant[0], variant[1], values)
+
+    def _prepare(self, names: tuple[str, ...], kinds: tuple[Any, ...]) -> tuple[int, Callable[..., bytes], Any]:
+        variant = repr((self.build.__name__, self.choices, names, kinds))
+        compiled = cache.fetch(
+            self.build.__module__, variant, lambda: _compile(self.build(*self.choices), _unpacker(names, kinds))
+        )
+        address, engine = _load(compiled)
+        return address, struct.Struct("".join(map(_format, kinds))).pack, engine
+
+
+def kernel(build: Callable[..., Body]) -> Callable[..., Kernel]:
+    """Turn a function from compile-time choices to a kernel body into one from those choices to a Kernel."""
+    return functools.cache(lambda *choices: Kernel(build, choices))
