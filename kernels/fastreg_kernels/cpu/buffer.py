@@ -108,9 +108,8 @@ class Buffer:
         """Load each lane from its own index."""
         lanes = indices.ir.type.count
         kind = ir.VectorType(self.stored, lanes)
-        pointers = ir.GEPInstr(simd.builder.block, self._pointer(0, self.stored), [indices.ir], False, "")
-        pointers.type = ir.VectorType(self.stored.as_pointer(), lanes)  # llvmlite does not infer this
-        simd.builder._insert(pointers)
+        addresses = indices.to(I64) * self.dtype.itemsize + Value(simd.builder.ptrtoint(self.ir, I64))
+        pointers = simd.builder.inttoptr(addresses.ir, ir.VectorType(self.stored.as_pointer(), lanes))
         mask = simd.splat(True, simd.BOOL, lanes) if mask is None else mask
         name = f"masked.gather.{simd.type_suffix(kind)}.v{lanes}p0"
         return self._decode(simd.call_llvm(name, kind, [pointers, I32(1), mask.ir, kind(None)]))
