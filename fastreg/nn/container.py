@@ -1,7 +1,30 @@
 """Sequential."""
 
+# mypy: allow-untyped-defs
+# ruff: noqa: ANN001, ANN201
+
 import torch
+
+from fastreg.fusion.layers import run_layers
 
 
 class Sequential(torch.nn.Sequential):
-    """torch.nn.Sequential."""
+    """torch.nn.Sequential that runs activation, BatchNorm, dropout or noise, and max pool layers as one kernel."""
+
+    # Unannotated like torch's, so that TorchScript infers the same types.
+    def forward(self, input):
+        if not torch.jit.is_scripting():
+            return run_layers(self, input)
+        for layer in self:
+            input = layer(input)
+        return input
+
+    # Torch's operators always build its own class.
+    def __add__(self, other: torch.nn.Sequential) -> "Sequential":
+        return Sequential(*super().__add__(other))
+
+    def __radd__(self, other: torch.nn.Sequential) -> "Sequential":
+        return Sequential(*other, *self) if isinstance(other, torch.nn.Sequential) else NotImplemented
+
+    def __mul__(self, other: int) -> "Sequential":
+        return Sequential(*super().__mul__(other))

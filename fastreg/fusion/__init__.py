@@ -1,0 +1,1 @@
+"""One matcher (matcher.py) and its two users: Sequential (layers.py) and the compile backend (graph.py)."""
