@@ -1,0 +1,122 @@
+"""The fused chain's launchers: at most two launches per direction, and no host synchronisation."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastreg_kernels import noise
+from fastreg_kernels.chain import Backward, Chain, Exchange, Forward
+from fastreg_kernels.gpu import tuning
+from fastreg_kernels.gpu.chain.backward_kernels import fastreg_backward, fastreg_parameter_gradients
+from fastreg_kernels.gpu.chain.forward_kernels import fastreg_forward, fastreg_moments
+from fastreg_kernels.gpu.chain.plan import Plan, Work, plan
+from fastreg_kernels.gpu.chain.steps import Steps
+
+_MOMENTS = Work(inputs=1, per_channel=True, merges=True)
+_LINEAR_PART = {"alpha_dropout": "dropout", "gaussian_noise": ""}
+_GRADIENT_CHANNELS, _GRADIENT_TERMS = 16, 32
+
+
+class _Call(NamedTuple):
+    """What a chain's settings decide about one launch."""
+
+    steps: Steps
+    work: Work
+    numbers: tuple[float, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(chain: Chain, inputs: int, merges: bool, backward: bool) -> _Call:
+    kind = _LINEAR_PART.get(chain.noise, chain.noise) if backward else chain.noise
+    steps = Steps(chain.pre, chain.norm, chain.post, kind, chain.window, chain.padding, chain.winners_suffice())
+    pool = Chain(window=chain.window, padding=chain.padding, ceil_mode=chain.ceil_mode) if chain.window else None
+    numbers = (chain.pre_slope, chain.post_slope, chain.eps, *noise.terms(chain.noise, chain.amount))
+    return _Call(steps, Work(inputs, bool(chain.norm), merges, pool, backward), numbers)
+
+
+def _plan(x: Tensor, work: Work) -> Plan:
+    return plan(x.shape, not x.is_contiguous(), x.element_size(), x.device, work, tuning.current)
+
+
+def _table(x: Tensor, terms: int) -> Tensor:
+    return x.new_empty((terms, 2, x.shape[1]), dtype=torch.float64)
+
+
+def _exchange_moments(table: Tensor, exchange: Exchange) -> Tensor:
+    """A table of one term that describes the whole batch."""
+    (origin, count), (first, second) = table[0], table[1:].sum(0)
+    offset = first / count
+    count, mean, squares = exchange.moments(torch.stack((count, origin + offset, (second - first * offset).clamp(0))))
+    return torch.stack((mean, count, torch.zeros_like(mean), squares))
+
+
+def forward(chain: Chain, tensors: Forward, exchange: Exchange | None = None) -> None:
+    x, table, terms = tensors.x, None, 0
+    if chain.norm == "batch":
+        tile, sizes, programs, warps, terms = _plan(x, _MOMENTS)
+        table = _table(x, 1 + terms)
+        fastreg_moments(
+            programs, (x, table, tensors.batches), (*sizes, chain.pre_slope), warps, PRE=chain.pre, TILE=tile
+        )
+        if exchange is not None:
+            table, terms = _exchange_moments(table, exchange), 1
+    steps, work, numbers = _call(chain, 1 + chain.residual, table is not None, False)
+    tile, sizes, programs, warps, _ = _plan(x, work)
+    pointers = (*tensors[:6], tensors.batches if chain.momentum is None else None, *tensors[7:], table)
+    scalars = (*sizes, *numbers, terms, chain.momentum or 0.0)
+    fastreg_forward(programs, pointers, scalars, warps, STEPS=steps, TILE=tile)
+
+
+def _launch_backward(
+    chain: Chain, like: Tensor, tensors: tuple, reduce: bool = False, sums: Tensor | None = None, share: float = 0.0
+) -> Tensor | None:
+    """`tensors` are a `Backward`'s, with None for the gradients to skip. Returns the partial sums, if asked to."""
+    inputs = 1 + (not chain.window) + (tensors[2] is not None)
+    steps, work, numbers = _call(chain, inputs, reduce or sums is not None, True)
+    tile, sizes, programs, warps, terms = _plan(like, work)
+    partials = _table(like, terms) if reduce else None
+    scalars = (*sizes, *numbers, 0 if sums is None else sums.shape[0], share)
+    fastreg_backward(programs, (*tensors, partials, sums), scalars, warps, STEPS=steps, TILE=tile)
+    return partials
+
+
+def _parameter_gradients(chain: Chain, tensors: Backward, sums: Tensor) -> None:
+    terms, _, channels = sums.shape
+    fastreg_parameter_gradients(
+        -(-channels // _GRADIENT_CHANNELS),
+        (sums, tensors.stats, tensors.grad_weight, tensors.grad_bias),
+        (channels, terms, chain.eps),
+        CHANNELS=_GRADIENT_CHANNELS,
+        TERMS=_GRADIENT_TERMS,
+    )
+
+
+def _stored_exactly(chain: Chain, dtype: torch.dtype) -> bool:
+    """Whether the residual's gradient loses nothing when it is rounded to `dtype`."""
+    return dtype.itemsize >= 4 or (chain.post in ("", "relu", "relu6") and not chain.noise and chain.window < 3)
+
+
+def backward(chain: Chain, tensors: Backward, exchange: Exchange | None = None) -> None:
+    grad_x, grad_residual, grad_weight, grad_bias = tensors[8:]
+    assert grad_x is not None
+    inputs, parameters = tensors[:8], grad_weight is not None or grad_bias is not None
+    if chain.norm != "batch":
+        sums = _launch_backward(chain, grad_x, (*inputs, grad_x, grad_residual, None, None), parameters)
+        if sums is not None:
+            _parameter_gradients(chain, tensors, sums)
+        return
+
+    sums = _launch_backward(chain, grad_x, (*inputs, None, grad_residual, None, None), True)
+    assert sums is not None
+    share = grad_x.shape[1] / grad_x.numel()
+    if exchange is not None:
+        if parameters:
+            _parameter_gradients(chain, tensors, sums)
+        sums, share, grad_weight, grad_bias = exchange.means(sums.sum(0)).contiguous()[None], 1.0, None, None
+    if grad_residual is not None and _stored_exactly(chain, grad_x.dtype):
+        # That is the gradient of the norm's output too: one read in place of grad_y and the residual.
+        chain = Chain(chain.pre, chain.norm, pre_slope=chain.pre_slope, eps=chain.eps)
+        inputs = (grad_residual, tensors.x, None, tensors.weight, None, None, tensors.stats, None)
+    _launch_backward(chain, grad_x, (*inputs, grad_x, None, grad_weight, grad_bias), False, sums, share)

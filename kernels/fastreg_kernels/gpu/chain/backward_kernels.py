@@ -1,0 +1,145 @@
+"""The backward pass. With g the gradient of the norm's output, batch statistics give
+
+    grad_x = scale * (g - mean(g) - (x - mean) * mean(g * (x - mean)) / (variance + eps)),
+
+so one launch sums and a second applies.
+"""
+
+import triton.language as tl
+
+from fastreg_kernels.gpu.chain.activations import backpropagate
+from fastreg_kernels.gpu.chain.norm import affine_map, inverse_deviation, merge_partials, store_vector, write_partials
+from fastreg_kernels.gpu.chain.pool import find_cells, unpool
+from fastreg_kernels.gpu.chain.steps import Numbers, recompute
+from fastreg_kernels.gpu.chain.tiles import (
+    find_place,
+    indexed,
+    lane_sum,
+    leads,
+    locate,
+    read,
+    spread,
+    thread_sum,
+    thread_zeros,
+    tile_at,
+    write,
+)
+from fastreg_kernels.gpu.dropout import load_noise, perturbed
+from fastreg_kernels.gpu.launch import Kernel, scalar
+
+
+@Kernel
+def fastreg_backward(
+    grad_y: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    seed: tl.tensor,
+    stats: tl.tensor,
+    winners: tl.tensor,
+    grad_x: tl.tensor,
+    grad_residual: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    total: tl.int64,
+    channels: tl.int64,
+    inner: tl.int64,
+    span: tl.int64,
+    rows: tl.int64,
+    groups: tl.int64,
+    across: tl.int64,
+    down: tl.int64,
+    height: tl.int64,
+    width: tl.int64,
+    pooled_height: tl.int64,
+    pooled_width: tl.int64,
+    pre_slope: tl.float64,
+    post_slope: tl.float64,
+    eps: tl.float64,
+    scale: tl.float64,
+    threshold: tl.int64,
+    kept_shift: tl.float64,
+    dropped_shift: tl.float64,
+    terms: tl.int32,
+    share: tl.float64,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Write the gradients that are given. `partials` is a table to fill with sums of g and g * (x - mean); `sums` is
+    one that an earlier launch filled, and `share` turns its totals into means."""
+    sizes = indexed(
+        (total, channels, inner, span, rows, groups, across, down, height, width, pooled_height, pooled_width), TILE
+    )
+    place = find_place(sizes, TILE, STEPS.window > 0, sums is not None)
+    channel = place.channel
+    affine = 0
+    if STEPS.norm != "":
+        mean = tl.load(stats + channel)
+        inverse = inverse_deviation(tl.load(stats + sizes.channels + channel), scalar(eps, grad_y))
+        affine = affine_map(mean, inverse, weight, bias, channel, TILE)
+        rounding = mean - mean.to(inverse.dtype).to(tl.float64)  # the loop takes deviations from the rounded mean
+    if sums is not None:
+        total_g, total_gx = merge_partials(sums, terms, channel, sizes.channels, TILE.terms)
+        store_vector(grad_weight, channel, total_gx * inverse, leads(place))
+        store_vector(grad_bias, channel, total_g, leads(place))
+        slope = total_gx * tl.full((), share, tl.float64) * inverse * inverse
+        level = spread((total_g * tl.full((), share, tl.float64) - rounding * slope).to(inverse.dtype), TILE)
+        slope = spread(slope.to(inverse.dtype), TILE)
+    noise = load_noise(seed, grad_y, scale, threshold, kept_shift, dropped_shift)
+    numbers = Numbers(scalar(pre_slope, grad_y), affine, scalar(post_slope, grad_y), noise)
+
+    sum_g = thread_zeros(numbers.pre_slope, TILE)
+    sum_gx = sum_g
+    step = place.steps * 0
+    while step < place.steps:
+        tile = tile_at(place, step, sums is not None)
+        if STEPS.window:
+            site, grad = unpool(grad_y, winners, sizes, place, find_cells(sizes, tile, TILE), numbers, STEPS, TILE)
+        else:
+            site = locate(sizes, place, tile, TILE)
+            grad = read(grad_y, site, sizes, TILE)
+        if not STEPS.winners_suffice:
+            raw, centred, summed = recompute(x, residual, site, sizes, numbers, STEPS, TILE)
+            grad = perturbed(grad, site.offsets, noise, STEPS.noise)
+            grad = backpropagate(grad, summed, numbers.post_slope, STEPS.post)
+            if grad_residual is not None:
+                write(grad_residual, site, grad, TILE)
+            if partials is not None:
+                sum_g += thread_sum(tl.where(site.inside, grad, 0.0), TILE)
+                sum_gx += thread_sum(tl.where(site.inside, grad * centred, 0.0), TILE)
+            if sums is not None:
+                grad = grad - level - centred * slope
+            if STEPS.norm != "":
+                grad = grad * affine.scale
+            grad = backpropagate(grad, raw, numbers.pre_slope, STEPS.pre)
+        if grad_x is not None:
+            write(grad_x, site, grad, TILE)
+        step += 1
+
+    if partials is not None:
+        lane_g, lane_gx = lane_sum(sum_g.to(tl.float64), TILE), lane_sum(sum_gx.to(tl.float64), TILE)
+        write_partials(partials, lane_g, lane_gx - rounding * lane_g, sizes, place, TILE)
+
+
+@Kernel
+def fastreg_parameter_gradients(
+    sums: tl.tensor,
+    stats: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    channels: tl.int64,
+    terms: tl.int32,
+    eps: tl.float64,
+    CHANNELS: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> None:
+    """For passes in which no second launch of `fastreg_backward` adds up this process's own sums."""
+    lane = tl.program_id(0).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    channel = tl.minimum(lane, channels - 1)
+    total_g, total_gx = merge_partials(sums, terms, channel, channels, TERMS)
+    inverse = inverse_deviation(tl.load(stats + channels + channel), scalar(eps, stats))
+    store_vector(grad_weight, channel, total_gx * inverse, lane < channels)
+    store_vector(grad_bias, channel, total_g, lane < channels)

@@ -1,0 +1,167 @@
+"""Cuts a chain's tensors into tiles and programs.
+
+A program keeps the same channels while it steps through rows, so their coefficients and sums stay in registers.
+
+- Columns (channels last, or small contiguous maps): the tensor is a matrix whose rows hold whole periods of the channel
+  pattern and whole vectors. A program owns a block of columns.
+- Planes (larger contiguous maps): a row is one aligned vector that overlaps a map. A program owns a few channels.
+
+Under a pool, a row is a window (forward) or a 2x2 cell of the input (backward). A `Tile` never depends on the batch
+size, short of needing 64-bit offsets, so a new batch size compiles nothing.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from fastreg_kernels.chain import Chain
+from fastreg_kernels.gpu.launch import NARROW_LIMIT, VECTOR_BYTES, hardware
+from fastreg_kernels.gpu.tuning import Tuning
+
+_MOST_STEPS = 512  # bounds the rounding of a thread's float32 sums
+_MOST_WAVES = 8
+_SETUP_STEPS = 1.5  # a program's fixed cost
+_MERGE_COST = 4  # of reading one partial sum, in elements
+_FOLDED_COLUMNS = 128
+
+
+class Tile(NamedTuple):
+    """Compile-time. Values have the shape [planes or 1, depth, rows, columns]."""
+
+    planes: int  # 0 for columns
+    depth: int  # vectors of one thread that share their channels
+    rows: int
+    columns: int
+    vector: int  # elements per access
+    grain: int  # maps start and end at multiples of this; below `vector`, some vectors straddle an end
+    paired: bool  # a vector holds both columns of its pooling cells
+    folded: bool  # one program holds every column of a channel, and adds them up
+    terms: int  # partial sums per channel that are read at once
+    wide: bool  # 64-bit offsets
+
+
+class Sizes(NamedTuple):
+    """Run-time."""
+
+    total: int
+    channels: int
+    inner: int  # consecutive elements of one channel
+    span: int  # columns of the matrix, or channels
+    rows: int
+    groups: int  # programs side by side; the rest of the grid splits the rows
+    across: int = 1  # rows per map, or under a pool per line of a map
+    down: int = 1  # lines per map
+    height: int = 1
+    width: int = 1
+    pooled_height: int = 1
+    pooled_width: int = 1
+
+
+class Plan(NamedTuple):
+    tile: Tile
+    sizes: Sizes
+    programs: int
+    warps: int
+    terms: int  # partial sums per channel that a reduction writes
+
+
+class Work(NamedTuple):
+    """What a pass does, as far as its tiling cares."""
+
+    inputs: int  # tensors of x's size that it reads
+    per_channel: bool
+    merges: bool  # it writes or reads partial sums
+    pool: Chain | None = None  # only its window, padding and ceil_mode are set
+    backward: bool = False
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _splits(tiles: int, groups: int, slots: int, merge_steps: float) -> int:
+    """How many programs share a group's tiles: the count whose waves of `slots` programs should end soonest."""
+    fewest = _ceil_div(tiles, _MOST_STEPS)
+    full_waves = [waves * slots // groups for waves in range(1, _MOST_WAVES + 1)]
+    candidates = {min(max(splits, fewest), tiles) for splits in (*full_waves, *(2**k for k in range(12)))}
+
+    def steps(splits: int) -> float:
+        return _ceil_div(groups * splits, slots) * (_ceil_div(tiles, splits) + _SETUP_STEPS + splits * merge_steps)
+
+    return min(sorted(candidates), key=steps)
+
+
+def _unpooled(shape: torch.Size, last: bool, vector: int, work: Work, tuning: Tuning) -> tuple[Sizes, bool, int]:
+    """The sizes, whether rows are vectors of planes, and the grain."""
+    total = shape.numel()
+    if not work.per_channel:
+        return Sizes(total, 1, 1, vector, _ceil_div(total, vector), 1), False, math.gcd(total // shape[0], vector)
+    channels = shape[1]
+    inner = 1 if last else total // (shape[0] * channels)
+    if inner > tuning.small_plane:
+        grain = math.gcd(inner, vector)
+        across = _ceil_div(inner + vector - grain, vector)
+        return Sizes(total, channels, inner, channels, shape[0] * across, 1, across), True, grain
+    span = math.lcm(channels * inner, vector)
+    return Sizes(total, channels, inner, span, _ceil_div(total, span), 1), False, math.gcd(channels * inner, vector)
+
+
+def _pooled(shape: torch.Size, last: bool, vector: int, pool: Chain, backward: bool) -> tuple[Sizes, int]:
+    """The sizes, and the elements per access: as many as divide a pixel or, in a contiguous map, a line."""
+    samples, channels, height, width = shape
+    pooled = pool.pooled(height), pool.pooled(width)
+    down, across = (_ceil_div(height, 2), _ceil_div(width, 2)) if backward else pooled
+    vector = math.gcd(channels, vector) if last else math.gcd(width, 2 * pooled[1], vector)
+    if not last and vector > 1:
+        across //= vector // 2
+    rows = samples * down * across
+    return Sizes(shape.numel(), channels, 1, channels, rows, 1, across, down, height, width, *pooled), vector
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, work: Work, tuning: Tuning) -> Plan:
+    """`last` says that the layout is channels last."""
+    full = VECTOR_BYTES // itemsize
+    loads = max(1, tuning.vectors // _power_above(work.inputs))
+    if work.pool is None:
+        sizes, planar, grain = _unpooled(shape, last, full, work, tuning)
+        vector, paired = full, False
+        depth, repeats = (loads if grain == full else max(1, loads // 2)), 1
+    else:
+        sizes, vector = _pooled(shape, last, full, work.pool, work.backward)
+        planar, grain, paired = not last, vector, not last and vector > 1
+        taps = 2 if paired else 4
+        depth = taps if work.backward else 1
+        repeats = max(1, min(loads * full // vector, 2 * loads) // (taps * (work.pool.window - 1) * 2))
+
+    pixels = not planar and sizes.inner == 1
+    threads = tuning.merging_threads if work.merges and pixels else tuning.threads
+    folded = not planar and work.merges and sizes.channels < sizes.span <= _FOLDED_COLUMNS
+    if planar:
+        planes = lanes = min(tuning.planes, _power_above(sizes.channels))
+        columns = vector
+    else:
+        widest = tuning.row_bytes // VECTOR_BYTES * vector * (1 if pixels else 2)
+        planes = 0
+        columns = lanes = _power_above(sizes.span) if folded else min(_power_above(sizes.span), widest)
+    rows = max(1, threads * repeats * vector // (columns * max(planes, 1)))
+    groups = _ceil_div(sizes.span, lanes)
+    tiles = _ceil_div(sizes.rows, rows if work.pool else rows * depth)
+
+    multiprocessors, warp_size = hardware(device)
+    terms_per_split = 1 if folded else sizes.span // sizes.channels
+    splits = tiles
+    if work.per_channel:
+        resident = 1 if work.merges and pixels else tuning.resident_threads // threads
+        merge_steps = work.merges * _MERGE_COST * terms_per_split * lanes / (threads * loads * full)
+        splits = _splits(tiles, groups, multiprocessors * resident, merge_steps)
+    wide = max(sizes.total, sizes.span) >= NARROW_LIMIT
+    terms = max(1, threads * (1 if planar else 4) // lanes)
+    tile = Tile(planes, depth, rows, columns, vector, grain, paired, folded, terms, wide)
+    return Plan(tile, sizes._replace(groups=groups), groups * splits, threads // warp_size, splits * terms_per_split)

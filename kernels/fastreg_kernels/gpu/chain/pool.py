@@ -1,0 +1,187 @@
+"""Max pooling at stride 2: forward by windows, backward by 2x2 cells of the input, so that neither needs atomics."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fastreg_kernels import chain
+from fastreg_kernels.gpu import philox
+from fastreg_kernels.gpu.chain.activations import activate, flat
+from fastreg_kernels.gpu.chain.plan import Sizes
+from fastreg_kernels.gpu.chain.steps import Numbers, recompute
+from fastreg_kernels.gpu.chain.tiles import Place, Site, along, multiple, quotient, spread
+from fastreg_kernels.gpu.dropout import perturbed
+from fastreg_kernels.gpu.launch import device_function, widened
+
+_TAP = tl.constexpr(chain.WINNER_TAP)
+_DROPPED = tl.constexpr(chain.WINNER_DROPPED)
+_BLOCKED = tl.constexpr(chain.WINNER_BLOCKED)
+
+
+class Cells(NamedTuple):
+    """Where a tile's rows lie. A paired row holds half a vector of cells, side by side; any other holds one."""
+
+    sample: tl.tensor
+    line: tl.tensor
+    across: tl.tensor
+    live: tl.tensor
+
+
+@device_function
+def find_cells(sizes: Sizes, tile: tl.tensor, TILE: tl.constexpr) -> Cells:
+    row = tile * TILE.rows + along(TILE.rows, 2)
+    line = quotient(row, sizes.across)
+    sample = quotient(line, sizes.down)
+    return Cells(sample, line - sample * sizes.down, row - line * sizes.across, row < sizes.rows)
+
+
+@device_function
+def _site(
+    sizes: Sizes,
+    place: Place,
+    cells: Cells,
+    h: tl.tensor,
+    w: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+) -> Site:
+    """Pixel (h, w) of maps of the given size."""
+    inside = cells.live & (h >= 0) & (h < height) & (w >= 0) & (w < width)
+    if TILE.planes:
+        offsets = ((cells.sample * sizes.channels + spread(place.channel, TILE)) * height + h) * width + w
+        inside = inside & spread(place.live, TILE)
+    else:
+        column, vectors = along(TILE.columns, 3), sizes.channels // TILE.vector
+        vector = place.group * (TILE.columns // TILE.vector) + column // TILE.vector
+        offsets = (((cells.sample * height + h) * width + w) * vectors + vector) * TILE.vector + column % TILE.vector
+        inside = inside & (vector < vectors)
+    return Site(offsets, inside, inside, inside)
+
+
+@device_function
+def _input_site(sizes: Sizes, place: Place, cells: Cells, dh: tl.tensor, dw: tl.tensor, TILE: tl.constexpr) -> Site:
+    """The input at (dh, dw) from each cell's corner; if paired, with the element to its right."""
+    if TILE.paired:
+        w, width = cells.across * TILE.vector + dw + along(TILE.vector, 3), multiple(sizes.width, TILE.vector)
+    else:
+        w, width = cells.across * 2 + dw, sizes.width
+    return _site(sizes, place, cells, cells.line * 2 + dh, w, sizes.height, width, TILE)
+
+
+@device_function
+def _pooled_column(cells: Cells, TILE: tl.constexpr) -> tl.tensor:
+    return cells.across * (TILE.vector // 2) + along(TILE.vector // 2, 3) if TILE.paired else cells.across
+
+
+@device_function
+def pooled_site(
+    sizes: Sizes, place: Place, cells: Cells, DH: tl.constexpr, DW: tl.constexpr, TILE: tl.constexpr
+) -> Site:
+    """The window at (DH, DW) from each cell's own."""
+    width = multiple(sizes.pooled_width, TILE.vector // 2) if TILE.paired else sizes.pooled_width
+    return _site(
+        sizes, place, cells, cells.line + DH, _pooled_column(cells, TILE) + DW, sizes.pooled_height, width, TILE
+    )
+
+
+@device_function
+def _candidates(
+    x: tl.tensor,
+    residual: tl.tensor,
+    site: Site,
+    sizes: Sizes,
+    numbers: Numbers,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple:
+    """What the pool compares, and the bits that a winner gets besides its position. Padding never wins."""
+    raw, _, summed = recompute(x, residual, site, sizes, numbers, STEPS, TILE)
+    values = perturbed(activate(summed, numbers.post_slope, STEPS.post), site.offsets, numbers.noise, STEPS.noise)
+    flags = tl.full(values.shape, 0, tl.int32)
+    if STEPS.winners_suffice:
+        if STEPS.noise == "dropout" or STEPS.noise == "alpha_dropout":
+            flags = tl.where(philox.kept(numbers.noise.key, site.offsets, numbers.noise.threshold), flags, _DROPPED)
+        flags = tl.where(flat(raw, STEPS.pre) | flat(summed, STEPS.post), _BLOCKED, flags)
+    return tl.where(site.inside, values, float("-inf")), flags
+
+
+@device_function
+def _side(pairs: tl.tensor, RIGHT: tl.constexpr) -> tl.tensor:
+    left, right = tl.split(tl.reshape(pairs, (pairs.shape[0], 1, pairs.shape[2], pairs.shape[3] // 2, 2)))
+    return right if RIGHT else left
+
+
+@device_function
+def pool(
+    x: tl.tensor,
+    residual: tl.tensor,
+    sizes: Sizes,
+    place: Place,
+    cells: Cells,
+    numbers: Numbers,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple:
+    """Each window's maximum and winner."""
+    best = float("-inf")
+    # If nothing exceeds -inf, the first tap that is not padding wins.
+    winner = (
+        tl.where(cells.line == 0, STEPS.window, 0) + tl.where(_pooled_column(cells, TILE) == 0, 1, 0)
+    ) * STEPS.padding
+    for i in tl.static_range(STEPS.window):
+        for j in tl.static_range(STEPS.window):
+            if not TILE.paired:
+                site = _input_site(sizes, place, cells, i - STEPS.padding, j - STEPS.padding, TILE)
+                values, flags = _candidates(x, residual, site, sizes, numbers, STEPS, TILE)
+            else:
+                if j == 0 or (j + STEPS.padding) % 2 == 0:
+                    site = _input_site(
+                        sizes, place, cells, i - STEPS.padding, ((j + STEPS.padding) // 2 - STEPS.padding) * 2, TILE
+                    )
+                    pairs, pair_flags = _candidates(x, residual, site, sizes, numbers, STEPS, TILE)
+                values, flags = _side(pairs, (j + STEPS.padding) % 2), _side(pair_flags, (j + STEPS.padding) % 2)
+            wins = (values > best) | (values != values)
+            best, winner = tl.where(wins, values, best), tl.where(wins, flags | (i * STEPS.window + j), winner)
+    return best, winner
+
+
+@device_function
+def _doubled(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(values, values), (values.shape[0], 1, values.shape[2], values.shape[3] * 2))
+
+
+@device_function
+def unpool(
+    grad_y: tl.tensor,
+    winners: tl.tensor,
+    sizes: Sizes,
+    place: Place,
+    cells: Cells,
+    numbers: Numbers,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple:
+    """The site of the cells' elements, and the gradient that the windows over them send there."""
+    if TILE.paired:
+        dh, dw = along(2, 1), along(TILE.vector, 3) % 2
+        site = _input_site(sizes, place, cells, dh, 0, TILE)
+    else:
+        dh, dw = along(4, 1) // 2, along(4, 1) % 2
+        site = _input_site(sizes, place, cells, dh, dw, TILE)
+    NEIGHBOUR: tl.constexpr = 2 * STEPS.padding - 1  # the side on which another window of 3 overlaps a cell
+    grad = tl.full(site.offsets.shape, 0, numbers.pre_slope.dtype)
+    for a in tl.static_range(STEPS.window - 1):
+        for b in tl.static_range(STEPS.window - 1):
+            window = pooled_site(sizes, place, cells, a * NEIGHBOUR, b * NEIGHBOUR, TILE)
+            sent = widened(tl.load(grad_y + window.offsets, window.inside))
+            winner = tl.load(winners + window.offsets, window.inside, _BLOCKED).to(tl.int32)
+            if STEPS.winners_suffice and (STEPS.noise == "dropout" or STEPS.noise == "alpha_dropout"):
+                sent = sent * tl.where((winner & _DROPPED) != 0, 0.0, numbers.noise.scale)
+                winner = winner & _TAP
+            if TILE.paired:
+                sent, winner = _doubled(sent), _doubled(winner)
+            i, j = dh + (STEPS.padding - 2 * a * NEIGHBOUR), dw + (STEPS.padding - 2 * b * NEIGHBOUR)
+            covered = (i >= 0) & (i < STEPS.window) & (j >= 0) & (j < STEPS.window)
+            grad = tl.where(covered & (winner == i * STEPS.window + j), sent if a + b == 0 else grad + sent, grad)
+    return site, grad

@@ -1,0 +1,56 @@
+"""The elementwise steps of a chain, up to its second activation."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fastreg_kernels.gpu.chain.activations import activate
+from fastreg_kernels.gpu.chain.norm import Affine
+from fastreg_kernels.gpu.chain.plan import Sizes
+from fastreg_kernels.gpu.chain.tiles import Site, read
+from fastreg_kernels.gpu.dropout import Noise
+from fastreg_kernels.gpu.launch import device_function
+
+
+class Steps(NamedTuple):
+    """The fields of a `Chain` that kernels are specialised on."""
+
+    pre: str
+    norm: str
+    post: str
+    noise: str
+    window: int
+    padding: int
+    winners_suffice: bool
+
+
+class Numbers(NamedTuple):
+    """The run-time numbers of the steps."""
+
+    pre_slope: tl.tensor
+    affine: Affine
+    post_slope: tl.tensor
+    noise: Noise
+
+
+@device_function
+def recompute(
+    x: tl.tensor,
+    residual: tl.tensor,
+    site: Site,
+    sizes: Sizes,
+    numbers: Numbers,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple:
+    """The input of the first activation, its output less the centre, and the input of the second activation."""
+    raw = read(x, site, sizes, TILE)
+    centred = activate(raw, numbers.pre_slope, STEPS.pre)
+    summed = centred
+    if STEPS.norm != "":
+        centred = centred - numbers.affine.centre
+        scale, shift = numbers.affine.scale.broadcast_to(raw.shape), numbers.affine.shift.broadcast_to(raw.shape)
+        summed = tl.fma(centred, scale, shift)
+    if residual is not None:
+        summed = summed + read(residual, site, sizes, TILE)
+    return raw, centred, summed

@@ -1,0 +1,170 @@
+"""Addressing inside the chain's kernels, for the tilings that `plan` describes."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from fastreg_kernels.gpu.chain.plan import Sizes
+from fastreg_kernels.gpu.launch import device_function, widened
+
+
+class Place(NamedTuple):
+    """A program's share of the work. The last three have one entry per lane: a plane or a column."""
+
+    group: tl.tensor
+    split: tl.tensor
+    splits: tl.tensor
+    steps: tl.tensor
+    channel: tl.tensor  # always in range
+    repeat: tl.tensor  # which of its channel's columns the lane is
+    live: tl.tensor
+
+
+class Site(NamedTuple):
+    """The elements of one tile."""
+
+    offsets: tl.tensor
+    inside: tl.tensor  # the element is this program's
+    whole: tl.tensor  # and so is all of its vector
+    readable: tl.tensor  # its vector is needed, and lies within the tensor
+
+
+@device_function
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a // b for numbers that are not negative, without the instructions that handle signs."""
+    unsigned: tl.constexpr = tl.uint64 if a.dtype == tl.int64 else tl.uint32
+    return (a.to(unsigned) // b.to(unsigned)).to(a.dtype)
+
+
+@device_function
+def multiple(n: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """n, rounded down to a multiple of FACTOR in a way that the compiler can see."""
+    return n // FACTOR * FACTOR
+
+
+@device_function
+def indexed(sizes: tuple, TILE: tl.constexpr) -> Sizes:
+    """The `Sizes` in the tile's offset type."""
+    n = [size.to(tl.int64 if TILE.wide else tl.int32) for size in sizes]
+    return Sizes(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10], n[11])
+
+
+@device_function
+def find_place(sizes: Sizes, TILE: tl.constexpr, POOLED: tl.constexpr, REVERSED: tl.constexpr) -> Place:
+    program, programs = tl.program_id(0).to(sizes.total.dtype), tl.num_programs(0).to(sizes.total.dtype)
+    if REVERSED:
+        program = programs - 1 - program
+    split, splits = quotient(program, sizes.groups), quotient(programs, sizes.groups)
+    group = program - split * sizes.groups
+    ROWS: tl.constexpr = TILE.rows if POOLED else TILE.rows * TILE.depth
+    steps = quotient((sizes.rows + (ROWS - 1)) // ROWS - split + splits - 1, splits)
+    if TILE.planes:
+        lane = group * TILE.planes + tl.arange(0, TILE.planes)
+        channel, repeat = tl.minimum(lane, sizes.channels - 1), lane * 0
+    else:
+        lane = group * TILE.columns + tl.arange(0, TILE.columns)
+        plane = quotient(lane, sizes.inner)
+        period = quotient(plane, sizes.channels)
+        channel, repeat = plane - period * sizes.channels, lane + (period - plane) * sizes.inner
+    return Place(group, split, splits, steps, channel, repeat, lane < sizes.span)
+
+
+@device_function
+def tile_at(place: Place, step: tl.tensor, REVERSED: tl.constexpr) -> tl.tensor:
+    """A second pass runs backwards, so that it starts with what the first left in the L2 cache."""
+    return place.split + place.splits * (place.steps - 1 - step if REVERSED else step)
+
+
+@device_function
+def leads(place: Place) -> tl.tensor:
+    """True in one lane of one program for each channel."""
+    return place.live & (place.repeat == 0) & (place.split == 0)
+
+
+@device_function
+def spread(lanes: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """From one value per lane to a shape that broadcasts over a tile."""
+    return lanes[:, None, None, None] if TILE.planes else lanes[None, None, None, :]
+
+
+@device_function
+def thread_zeros(like: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Zeros in the shape of `thread_sum`."""
+    return tl.full((TILE.planes if TILE.planes else 1, 1, TILE.rows, 1 if TILE.planes else TILE.columns), 0, like.dtype)
+
+
+@device_function
+def thread_sum(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Add up the values of each lane that one thread holds."""
+    if TILE.depth > 1:
+        values = tl.sum(values, 1, keep_dims=True)
+    if TILE.planes:
+        values = tl.sum(values, 3, keep_dims=True)
+    return values
+
+
+@device_function
+def lane_sum(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """From thread sums to one value per lane."""
+    return tl.reshape(tl.sum(values, 2), (TILE.planes if TILE.planes else TILE.columns,))
+
+
+@device_function
+def along(COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """0 .. COUNT - 1 along the depth (1), the rows (2) or the columns (3) of a tile."""
+    index = tl.arange(0, COUNT)
+    if AXIS == 1:
+        index = index[None, :, None, None]
+    elif AXIS == 2:
+        index = index[None, None, :, None]
+    else:
+        index = index[None, None, None, :]
+    return index
+
+
+@device_function
+def locate(sizes: Sizes, place: Place, tile: tl.tensor, TILE: tl.constexpr) -> Site:
+    """The elements of a tile, when there is no pool."""
+    VECTOR: tl.constexpr = TILE.vector
+    row = (tile * TILE.depth + along(TILE.depth, 1)) * TILE.rows + along(TILE.rows, 2)
+    column = along(TILE.columns, 3)
+    if TILE.planes:
+        inner = multiple(sizes.inner, TILE.grain)
+        sample = quotient(row, sizes.across)
+        start = (sample * sizes.channels + spread(place.channel, TILE)) * inner
+        end = start + inner
+        first = (start // VECTOR + row - sample * sizes.across) * VECTOR
+        live = (row < sizes.rows) & spread(place.live, TILE)
+    else:
+        start, end = 0, multiple(sizes.total, TILE.grain)
+        vector = place.group * (TILE.columns // VECTOR) + column // VECTOR
+        first = (row * (sizes.span // VECTOR) + vector) * VECTOR
+        live = (row < sizes.rows) & (vector < sizes.span // VECTOR)
+    offsets = first + column % VECTOR
+    live = tl.broadcast_to(live, offsets.shape)
+    if TILE.grain == VECTOR:
+        site = Site(offsets, live, live, live)
+    else:
+        inside = live & (offsets >= start) & (offsets < end)
+        whole = live & (first >= start) & (first + VECTOR <= end)
+        site = Site(offsets, inside, whole, live & (first < end) & (first + VECTOR <= sizes.total))
+    return site
+
+
+@device_function
+def read(pointer: tl.tensor, site: Site, sizes: Sizes, TILE: tl.constexpr) -> tl.tensor:
+    """Loads whole vectors: elements that are not `inside` hold anything."""
+    if TILE.grain == TILE.vector:
+        values = tl.load(pointer + site.offsets, site.inside)
+    else:  # the tensor's last, partial vector is loaded in pieces, and stands in for every vector that is not readable
+        tail = multiple(sizes.total, TILE.vector) + along(TILE.columns, 3) % TILE.vector
+        partial = tl.load(pointer + tail, tail < multiple(sizes.total, TILE.grain))
+        values = tl.load(pointer + site.offsets, site.readable, partial)
+    return widened(values)
+
+
+@device_function
+def write(pointer: tl.tensor, site: Site, values: tl.tensor, TILE: tl.constexpr) -> None:
+    tl.store(pointer + site.offsets, values, site.whole)
+    if TILE.grain != TILE.vector:
+        tl.store(pointer + site.offsets, values, site.inside & ~site.whole)

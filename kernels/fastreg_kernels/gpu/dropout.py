@@ -1,0 +1,89 @@
+"""Elementwise dropout and noise."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from fastreg_kernels.gpu import philox, tuning
+from fastreg_kernels.gpu.launch import NARROW_LIMIT, VECTOR_BYTES, Kernel, device_function, hardware, scalar, widened
+from fastreg_kernels.noise import Terms
+
+
+class Noise(NamedTuple):
+    """The key and the `Terms` of a perturbation, inside a kernel."""
+
+    key: tl.tensor
+    scale: tl.tensor
+    threshold: tl.tensor
+    kept_shift: tl.tensor
+    dropped_shift: tl.tensor
+
+
+@device_function
+def load_noise(
+    seed: tl.tensor,
+    like: tl.tensor,
+    scale: tl.tensor,
+    threshold: tl.tensor,
+    kept_shift: tl.tensor,
+    dropped_shift: tl.tensor,
+) -> Noise:
+    key = 0 if seed is None else tl.load(seed)
+    return Noise(key, scalar(scale, like), threshold, scalar(kept_shift, like), scalar(dropped_shift, like))
+
+
+@device_function
+def perturbed(x: tl.tensor, offsets: tl.tensor, noise: Noise, KIND: tl.constexpr) -> tl.tensor:
+    """The perturbation of the values `x`, which lie at `offsets`. An empty kind leaves them alone."""
+    if KIND == "gaussian_noise":
+        x = x + noise.scale * philox.normal(noise.key, offsets).to(x.dtype)
+    elif KIND == "gaussian_dropout":
+        x = x * (1 + noise.scale * philox.normal(noise.key, offsets).to(x.dtype))
+    elif KIND != "":
+        kept = philox.kept(noise.key, offsets, noise.threshold)
+        x = x * tl.where(kept, noise.scale, 0.0)
+        if KIND == "alpha_dropout":
+            x = x + tl.where(kept, noise.kept_shift, noise.dropped_shift)
+    return x
+
+
+@Kernel
+def fastreg_perturb(
+    x: tl.tensor,
+    y: tl.tensor,
+    seed: tl.tensor,
+    count: tl.int64,
+    scale: tl.float64,
+    threshold: tl.int64,
+    kept_shift: tl.float64,
+    dropped_shift: tl.float64,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    noise = load_noise(seed, x, scale, threshold, kept_shift, dropped_shift)
+    first = tl.program_id(0).to(tl.int64 if WIDE else tl.int32) * ROWS
+    offsets = (first + tl.arange(0, ROWS))[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+    if (first + ROWS) * VECTOR <= count:  # a mask on a ragged length would make every access scalar
+        tl.store(y + offsets, perturbed(widened(tl.load(x + offsets)), offsets, noise, KIND))
+    else:
+        inside = offsets < count.to(offsets.dtype)
+        tl.store(y + offsets, perturbed(widened(tl.load(x + offsets, inside)), offsets, noise, KIND), inside)
+
+
+def perturb(kind: str, terms: Terms, x: Tensor, y: Tensor, seed: Tensor) -> None:
+    """Write the perturbed x into y, which may be x. Both are dense, with equal strides."""
+    settings, count, vector = tuning.current, x.numel(), VECTOR_BYTES // x.element_size()
+    rows = settings.threads * settings.elementwise_vectors
+    fastreg_perturb(
+        -(-count // (rows * vector)),
+        (x, y, seed),
+        (count, *terms),
+        settings.threads // hardware(x.device).warp_size,
+        KIND=kind,
+        ROWS=rows,
+        VECTOR=vector,
+        WIDE=count >= NARROW_LIMIT,
+    )
