@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -38,6 +37,8 @@ READERS: dict[type, Callable[[Any], Step | str]] = {
     batchnorm.BatchNorm2d: _norm,
     batchnorm.BatchNorm3d: _norm,
     dropout.Dropout: lambda layer: matcher.noise("dropout", layer.p, layer.training, layer.inplace),
+    dropout.AlphaDropout: lambda layer: matcher.noise("alpha_dropout", layer.p, layer.training),
+    dropout.GaussianDropout: lambda layer: matcher.noise("gaussian_dropout", layer.p, layer.training),
     dropout.GaussianNoise: lambda layer: matcher.noise("gaussian_noise", layer.std, layer.training),
     nn.MaxPool2d: lambda layer: matcher.max_pool(
         layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
@@ -75,13 +76,6 @@ def _call_each(layers: Iterable[nn.Module], x: Any, reason: str | None) -> Any:
     return x
 
 
-def _copy_needed(chain: Chain, x: Tensor) -> bool:
-    """For an x that other code holds. Autograd already forbids in-place ops on a leaf that requires gradients."""
-    if not (torch.is_grad_enabled() and matcher.keeps_input(chain)):
-        return False
-    return torch.compiler.is_compiling() or not x.is_leaf if x.requires_grad else bool(chain.norm)
-
-
 def _run(layers: list[nn.Module], joined: Step, steps: int, x: Any, private: bool) -> Any:
     if steps < 2 or not isinstance(x, Tensor):
         return _call_each(layers, x, None)
@@ -95,8 +89,8 @@ def _run(layers: list[nn.Module], joined: Step, steps: int, x: Any, private: boo
             layer._check_input_dim(x)
     if observer is not None:
         observer(layers, chain, backend)
-    if not private and _copy_needed(chain, x):
-        x = x.clone()
+    if not private and matcher.keeps_input(chain) and (x.requires_grad or chain.norm):
+        x = matcher.insulate(x)
     return run_chain(chain, x, None, state)
 
 

@@ -1,7 +1,6 @@
 """Decides which operations share a kernel. Each operation is a chain of one step, and `join` puts two together.
 
-The readers here take a layer's settings or a graph node's arguments, where a number may be a node that computes it.
-They return the step, or the reason why the chain has none like it.
+The readers here take a layer's settings or a call's arguments. They return the step, or why the chain has none like it.
 """
 
 import functools
@@ -9,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fastreg.ops.chain import NO_NORM, Chain, NormState
 from fastreg_kernels.chain import POOL_STRIDE
@@ -41,7 +41,7 @@ PASS = Step(None)
 
 
 def activation(kind: str, inplace: bool = False, slope: float = 0.0) -> Step:
-    return Step(Chain(kind, pre_slope=slope), inplace)
+    return Step(Chain(kind, pre_slope=float(slope)), inplace)
 
 
 def gelu(approximate: str) -> Step | str:
@@ -114,6 +114,13 @@ def join(head: Step, tail: Step) -> Step | None:
 
 
 def keeps_input(chain: Chain) -> bool:
-    """Whether backward reads the chain's input where torch's would not: ReLU keeps its output, and dropout a mask.
-    Code that later overwrites the input would then break the backward pass, so such an input is copied."""
+    """Whether backward reads the chain's input where torch's would not: ReLU keeps its output, and dropout a mask."""
     return (chain.pre == "relu" or not (chain.pre or chain.norm)) and not chain.winners_suffice()
+
+
+def insulate(tensor: Tensor) -> Tensor:
+    """A tensor for a chain to keep, in place of one that other code holds and may overwrite before backward."""
+    if not torch.is_grad_enabled():
+        return tensor
+    # Autograd refuses in-place ops on a leaf that requires gradients. A compiled graph may also be given other tensors.
+    return tensor if not torch.compiler.is_compiling() and tensor.requires_grad and tensor.is_leaf else tensor.clone()
