@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
 from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
@@ -121,6 +120,7 @@ class Buffer:
 
 def stack_buffer(dtype: torch.dtype, length: int) -> Buffer:
     """Uninitialised scratch space that lasts until the calling Numba function returns."""
-    space = cgutils.alloca_once(simd.builder, ir.ArrayType(_STORED[dtype], length))
+    with simd.builder.goto_entry_block():
+        space = simd.builder.alloca(_STORED[dtype], length)
     space.align = 64
     return Buffer(simd.builder.bitcast(space, I8.as_pointer()), dtype)

@@ -20,27 +20,22 @@ An argument is a tensor, an int, a float, None, or a NamedTuple of ints and floa
 compiles once. A kernel can neither allocate nor raise, so `range` takes only constant steps.
 """
 
-import collections
 import functools
 import re
 import struct
-import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
-import torch
 from llvmlite import binding
 from numba import types
 
-from fastreg_kernels.cpu import cache, simd
-from fastreg_kernels.cpu.buffer import Buffer
-from fastreg_kernels.cpu.staging import BufferType, inlined, staged
+from fastreg_kernels.cpu import cache
+from fastreg_kernels.cpu.record import Layout, slot_format
+from fastreg_kernels.cpu.staging import RecordType
 from fastreg_kernels.cpu.threads import parallel_for
 
 Body = Callable[[int, int, Any], None]
-
-_ENTRY_SIGNATURE = types.void(types.int64, types.int64, BufferType(torch.int64))
 
 
 class Launch(NamedTuple):
@@ -55,44 +50,10 @@ class Launch(NamedTuple):
         parallel_for(tasks, grain, self.address, self.pack(stage, *self.values))
 
 
-def _format(kind: Any) -> str:
-    if kind is None:
-        return ""
-    if isinstance(kind, torch.dtype) or issubclass(kind, int):
-        return "q"
-    return "d" if issubclass(kind, float) else "".join(map(_format, typing.get_type_hints(kind).values()))
-
-
-def _unpacker(names: tuple[str, ...], kinds: tuple[Any, ...]) -> Any:
-    """A staged function from the packed slots to a named tuple of arguments."""
-    arguments = collections.namedtuple("Arguments", names)  # type: ignore[misc]
-
-    @staged
-    def unpack(packed: Buffer) -> Any:
-        slots = (packed[i] for i in range(len("".join(map(_format, kinds)))))
-
-        def read(kind: Any) -> Any:
-            if kind is None:
-                return None
-            if isinstance(kind, torch.dtype):
-                return Buffer(simd.builder.inttoptr(next(slots).ir, BufferType.held), kind)
-            if issubclass(kind, tuple):
-                return kind(*map(read, typing.get_type_hints(kind).values()))
-            return next(slots).view(simd.F64) if issubclass(kind, float) else next(slots)
-
-        return arguments(*map(read, kinds))
-
-    return unpack
-
-
-def _compile(body: Body, unpack: Any) -> bytes:
+def _compile(body: Body, layout: Layout) -> bytes:
     """The entry point's name, a zero byte, and the machine code as an object file."""
-    inlined_body = inlined(body)
-
-    @numba.cfunc(_ENTRY_SIGNATURE, error_model="numpy", _nrt=False, forceinline=True)
-    def entry(begin: int, end: int, packed: Any) -> None:
-        inlined_body(begin, end, unpack(packed))
-
+    signature = types.void(types.int64, types.int64, RecordType(layout))
+    entry = numba.cfunc(signature, error_model="numpy", _nrt=False, forceinline=True)(body)
     # The code is loaded without Numba's runtime, where a missing symbol would abort the process.
     if needed := re.findall(r"^declare .*@((?:numba|Py|NRT)\w+)", entry.inspect_llvm(), re.MULTILINE):
         raise TypeError(f"{body.__qualname__} can raise or allocate: it needs {', '.join(needed)}")
@@ -134,16 +95,16 @@ class Kernel:
         key = (*arguments, *kinds)
         variant = self.variants.get(key)
         if variant is None:  # threads that race here all keep the first one's code
-            variant = self.variants.setdefault(key, self._prepare(("stage", *arguments), (int, *kinds)))
+            variant = self.variants.setdefault(
+                key, self._prepare((("stage", int), *zip(arguments, kinds, strict=True)))
+            )
         return Launch(variant[0], variant[1], values)
 
-    def _prepare(self, names: tuple[str, ...], kinds: tuple[Any, ...]) -> tuple[int, Callable[..., bytes], Any]:
-        variant = repr((self.build.__name__, self.choices, names, kinds))
-        compiled = cache.fetch(
-            self.build.__module__, variant, lambda: _compile(self.build(*self.choices), _unpacker(names, kinds))
-        )
+    def _prepare(self, layout: Layout) -> tuple[int, Callable[..., bytes], Any]:
+        variant = repr((self.build.__name__, self.choices, layout))
+        compiled = cache.fetch(self.build.__module__, variant, lambda: _compile(self.build(*self.choices), layout))
         address, engine = _load(compiled)
-        return address, struct.Struct("".join(map(_format, kinds))).pack, engine
+        return address, struct.Struct(slot_format(layout)).pack, engine
 
 
 def kernel(build: Callable[..., Body]) -> Callable[..., Kernel]:

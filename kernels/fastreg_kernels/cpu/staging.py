@@ -1,11 +1,12 @@
 """`@staged`: the vector code inside a Numba kernel's loops.
 
 A staged function is plain Python that runs at compile time, as a Triton kernel's body does. Its run-time arguments
-arrive as Values and Buffers, in tuples if they were in tuples; its `if`s and `for`s unroll. It may return a Value, a
+arrive as Values, Buffers and Records, in tuples if they were in tuples; its `if`s and `for`s unroll. It may return a Value, a
 Buffer, a tuple of them or None, which Numba code can hold and pass to other staged functions.
 """
 
 import functools
+import hashlib
 import inspect
 import operator
 from collections.abc import Callable
@@ -15,10 +16,12 @@ import torch
 from llvmlite import ir
 from numba import njit, types
 from numba.core.datamodel import default_manager, models
-from numba.extending import intrinsic, lower_builtin, register_model, type_callable
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, register_model, type_callable
 
 from fastreg_kernels.cpu import simd
 from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.record import Layout, Record
 
 _SCALARS = {
     simd.BOOL: types.boolean,
@@ -45,6 +48,15 @@ class BufferType(types.Type):
         super().__init__(f"buffer({element})")
 
 
+class RecordType(types.Type):
+    held = BufferType.held
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        super().__init__(f"record({hashlib.sha256(repr(layout).encode()).hexdigest()[:16]})")
+
+
+@register_model(RecordType)
 @register_model(_VectorType)
 @register_model(BufferType)
 class _Model(models.PrimitiveModel):
@@ -57,6 +69,8 @@ def _wrap(kind: types.Type, value: ir.Value) -> Any:
         return None
     if isinstance(kind, BufferType):
         return Buffer(value, kind.element)
+    if isinstance(kind, RecordType):
+        return Record(value, kind.layout)
     if isinstance(kind, types.BaseTuple):
         items = [_wrap(member, simd.builder.extract_value(value, i)) for i, member in enumerate(kind)]
         return kind.instance_class(*items) if isinstance(kind, types.BaseNamedTuple) else tuple(items)
@@ -113,7 +127,20 @@ def staged(function: Callable[..., Any]) -> Any:
     return intrinsic(define)
 
 
-# Numba code reads and writes single elements as buffer[i].
+# Numba code reads arguments as a.name, and reads and writes single elements as buffer[i].
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = RecordType
+
+    def generic_resolve(self, record: RecordType, name: str) -> types.Type:
+        return _result_type(operator.attrgetter(name), (record,))
+
+
+@lower_getattr_generic(RecordType)
+def _read_field(context: Any, builder: Any, kind: RecordType, value: ir.Value, name: str) -> ir.Value:
+    return _unwrap(context, _trace(operator.attrgetter(name), builder, (kind,), (value,)))
 
 
 @type_callable(operator.getitem)

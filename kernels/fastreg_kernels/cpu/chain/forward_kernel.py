@@ -1,0 +1,62 @@
+"""The forward kernel: batch statistics, then every step in one sweep."""
+
+from functools import partial
+from typing import Any
+
+from fastreg_kernels.chain import WINNER_BLOCKED, WINNER_DROPPED, Chain
+from fastreg_kernels.cpu.chain import norm, pooling
+from fastreg_kernels.cpu.chain.activations import activate, is_flat
+from fastreg_kernels.cpu.chain.stages import Sweep, assemble
+from fastreg_kernels.cpu.chain.steps import random_at, trace
+from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
+from fastreg_kernels.cpu.dropout import perturbed
+from fastreg_kernels.cpu.runtime import Body, kernel
+from fastreg_kernels.cpu.simd import F64, I32, Value, splat, where
+from fastreg_kernels.noise import MASKED
+
+
+def _deviations(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> Terms:
+    x = activate(chain.pre, a.numbers.pre_slope, a.x.load(position, mask))
+    deviation = (x if mask is None else where(mask, x, k.centre)).to(F64) - k.centre.to(F64)
+    return deviation, deviation * deviation
+
+
+def _evaluate(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> pooling.Tap:
+    values, flags = trace(chain, a, k, position, mask), splat(0, I32)
+    y = values.before_noise
+    if chain.noise:
+        random = random_at(chain, a, position)
+        y = perturbed(chain.noise, a.terms, y, random)
+        if chain.winners_suffice() and chain.noise in MASKED:
+            flags = where(random, flags, WINNER_DROPPED)
+    for kind, operand in ((chain.pre, values.x), (chain.post, values.before_post)):
+        if kind and chain.winners_suffice():
+            flags = where(is_flat(kind, operand), WINNER_BLOCKED, flags)
+    return y, flags
+
+
+@kernel
+def forward_kernel(structure: tuple, planar: bool) -> Body:
+    chain = Chain(*structure)
+
+    def write(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
+        a.out.store(position, _evaluate(chain, a, k, position, mask)[0], mask)
+
+    def write_pooled(a: Any, k: Coefficients, site: Site) -> None:
+        pooling.pool(chain, a, site, partial(_evaluate, chain, a, k))
+
+    if chain.window:
+        step = pooling.planar_windows(chain)
+        walk = pool_walk(planar, False, write_pooled, lambda plan: (plan.out_height, plan.out_width), step)
+    else:
+        walk = flat_walk(planar, False, write)
+    if not chain.norm:
+        return assemble(None, None, Sweep(None, walk))
+    if chain.norm == "running":
+        return assemble(None, None, Sweep(partial(norm.coefficients, from_running=True), walk), norm.record_running)
+    measure = Sweep(
+        lambda *channels: Coefficients(norm.pivot(chain.pre, planar, *channels)),
+        flat_walk(planar, True, partial(_deviations, chain)),
+    )
+    finish = partial(norm.finish_statistics, chain.pre, planar)
+    return assemble(measure, finish, Sweep(norm.coefficients, walk), norm.update_running)

@@ -1,0 +1,68 @@
+"""How a chain's work is divided. It depends on the shape alone, so any thread count gives the same bits.
+
+Channels are divided into groups, and each group's elements into splits. In a planar tensor (NCHW) a vector lies within
+one channel; in an interleaved one (channels last) its lanes are successive channels.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from fastreg_kernels.cpu.simd import LANES
+
+MAX_GROUP = 1024  # a group's coefficients and sums live on the stack
+
+_UNIT = 1 << 15  # elements that are worth a task
+_UNITS = 128  # tasks that fill any processor
+_SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row of sums
+_RUN = 512  # contiguous elements that the hardware prefetches well
+_TILE = 2048  # elements walked channel by channel before moving on
+
+
+class Plan(NamedTuple):
+    rows: int  # planar: samples; interleaved: positions / fold
+    channels: int
+    inner: int  # planar: elements in a plane; interleaved: 1
+    fold: int  # interleaved positions taken as one row, so that few channels still fill the lanes
+    group: int
+    groups: int
+    splits: int
+    pieces: int  # of the splits, how many divide a plane
+    tile: int  # rows
+    # Only for a pool:
+    batch: int
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _best_fold(positions: int, channels: int) -> int:
+    """The divisor of the positions that wastes the fewest lanes."""
+    folds = [fold for fold in range(1, 4 * LANES) if positions % fold == 0 and fold * channels <= MAX_GROUP]
+    return min(folds, key=lambda fold: _ceil_div(fold * channels, LANES) / fold, default=1)
+
+
+@functools.lru_cache(maxsize=1024)
+def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...] | None) -> Plan:
+    batch, channels, inner = shape[0], shape[1], math.prod(shape[2:])
+    per_channel = batch * inner
+    group = max(_ceil_div(_UNIT, per_channel), _ceil_div(_RUN, inner) if planar else _RUN)
+    group = min(group if planar else _ceil_div(group, LANES) * LANES, MAX_GROUP, channels)
+    groups = _ceil_div(channels, group)
+    splits = max(1, min(_ceil_div(_UNITS, groups), per_channel * group // _UNIT))
+    if planar:
+        rows, fold, pieces = batch, 1, max(1, splits // batch)
+        splits = min(splits, batch) * pieces
+        tile = _ceil_div(_TILE // 4, inner)
+    else:
+        fold = 1 if pooled_shape or groups > 1 else _best_fold(per_channel, channels)
+        rows, inner, pieces = per_channel // fold, 1, 1
+        splits = max(1, min(splits, rows // _SPLIT_ROWS))
+        tile = max(8, _TILE // (fold * group))
+    maps = (*shape[2:], *pooled_shape[2:]) if pooled_shape else (0, 0, 0, 0)
+    return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, batch, *maps)

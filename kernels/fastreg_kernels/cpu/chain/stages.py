@@ -1,0 +1,145 @@
+"""The skeleton of a pass: reduce each split, finish each group from its splits' sums, then apply to each split.
+
+When there are groups enough, one task takes a group through all the stages while it is still in cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from numba import njit
+
+from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.chain.plan import Plan
+from fastreg_kernels.cpu.chain.walks import ROW, Coefficients, Tables, make_tables
+from fastreg_kernels.cpu.runtime import Body, Launch
+from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, splat
+from fastreg_kernels.cpu.staging import inlined, staged
+
+REDUCE, FINISH, APPLY = 1, 2, 4
+
+OnChannels = Callable[[Any, Value, Value], Any]  # staged code for a vector of channels: (a, first channel, mask)
+
+
+class Sweep(NamedTuple):
+    coefficients: OnChannels | None
+    walk: Any
+
+
+def run_stages(launch: Launch, plan: Plan, stages: int) -> None:
+    threads = torch.get_num_threads()
+    if stages & FINISH and (plan.splits == 1 or plan.groups % threads == 0 or plan.groups >= 8 * threads):
+        launch.run(plan.groups, stage=stages)
+        return
+    for stage in (REDUCE, FINISH, APPLY):
+        if stages & stage:
+            launch.run(plan.groups * (1 if stage == FINISH else plan.splits), stage=stage)
+
+
+_zero = staged(lambda: splat(0, F64))
+_added = staged(lambda sums, buffer, at, count: sums + buffer.load(at, first_lanes(count)))
+_store = staged(lambda buffer, at, vector, count: buffer.store(at, vector, first_lanes(count)))
+
+
+@njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _add_rows(out: Buffer, at: int, source: Buffer, start: int, stride: int, rows: int, width: int) -> None:
+    for column in range(0, width, LANES):
+        sums = _zero()
+        for row in range(rows):
+            sums = _added(sums, source, start + row * stride + column, width - column)
+        _store(out, at + column, sums, width - column)
+
+
+def _each_channel(action: OnChannels | None) -> Any:
+    step = staged(lambda a, channel, count: action(a, channel, first_lanes(count)) if action else None)
+
+    @inlined
+    def each(a: Any, low: int, high: int) -> None:
+        for channel in range(low, high, LANES):
+            step(a, channel, high - channel)
+
+    return each
+
+
+def _tabulator(coefficients: OnChannels | None) -> Any:
+    @staged
+    def step(a: Any, tables: Tables, column: Value, channel: Value, count: Value) -> None:
+        mask = first_lanes(count)
+        for row, value in enumerate(coefficients(a, channel, mask) if coefficients else Coefficients(None)):
+            if value is not None:
+                tables.coefficients.store(row * ROW + column, value)
+
+    @inlined
+    def tabulate(a: Any, tables: Tables, low: int, high: int) -> None:
+        for copy in range(a.plan.fold):
+            for channel in range(low, high, LANES):
+                step(a, tables, copy * (high - low) + channel - low, channel, high - channel)
+
+    return tabulate
+
+
+@inlined
+def _skip(a: Any, tables: Tables, low: int, high: int, first: int, last: int) -> None:
+    pass
+
+
+def _reducer(sweep: Sweep, finish: OnChannels | None) -> Any:
+    """Each split leaves its two rows of sums in `a.partials`; `finish` finds their totals in the first two rows."""
+    tabulate, walk, finish_each = _tabulator(sweep.coefficients), sweep.walk, _each_channel(finish)
+
+    @inlined
+    def reduce(a: Any, tables: Tables, low: int, high: int, first: int, last: int) -> None:
+        p, width = a.plan, high - low
+        if a.stage & REDUCE:
+            tabulate(a, tables, low, high)
+            for split in range(first, last):
+                for column in range(0, width * p.fold, LANES):
+                    _store(tables.sums, column, _zero(), LANES)
+                    _store(tables.sums, ROW + column, _zero(), LANES)
+                walk(a, tables, low, high, split)
+                for row in range(2):
+                    at = (2 * split + row) * p.channels + low
+                    _add_rows(a.partials, at, tables.sums, row * ROW, width, p.fold, width)
+        if a.stage & FINISH:
+            for row in range(2):
+                at = row * p.channels + low
+                _add_rows(a.partials, at, a.partials, at, 2 * p.channels, p.splits, width)
+            finish_each(a, low, high)
+
+    return reduce
+
+
+def _applier(sweep: Sweep, once: OnChannels | None) -> Any:
+    tabulate, walk, once_each = _tabulator(sweep.coefficients), sweep.walk, _each_channel(once)
+
+    @inlined
+    def apply(a: Any, tables: Tables, low: int, high: int, first: int, last: int) -> None:
+        if a.stage & APPLY:
+            if first == 0:
+                once_each(a, low, high)
+            tabulate(a, tables, low, high)
+            for split in range(last - 1, first - 1, -1):  # what was read last is the likeliest to be in cache
+                walk(a, tables, low, high, split)
+
+    return apply
+
+
+def assemble(
+    reduce: Sweep | None, finish: OnChannels | None, apply: Sweep | None, once: OnChannels | None = None
+) -> Body:
+    """A kernel body. `once` runs for each channel in the apply stage; `a.out` gives the dtype to compute in."""
+    reduce_group = _reducer(reduce, finish) if reduce else _skip
+    apply_group = _applier(apply, once) if apply else _skip
+    new_tables = staged(lambda a: make_tables(a.out))
+
+    def body(begin: int, end: int, a: Any) -> None:
+        p, tables = a.plan, new_tables(a)
+        span = p.splits if a.stage & FINISH else 1  # splits per task
+        start, stop = begin * span, end * span
+        for group in range(start // p.splits, (stop - 1) // p.splits + 1):
+            low, high = group * p.group, min((group + 1) * p.group, p.channels)
+            first, last = max(start - group * p.splits, 0), min(stop - group * p.splits, p.splits)
+            reduce_group(a, tables, low, high, first, last)
+            apply_group(a, tables, low, high, first, last)
+
+    return body

@@ -1,0 +1,36 @@
+"""The elementwise steps of a chain, on one vector. Backward recomputes them, to the same bits."""
+
+from typing import Any, NamedTuple
+
+from fastreg_kernels.chain import Chain
+from fastreg_kernels.cpu.chain.activations import activate
+from fastreg_kernels.cpu.chain.walks import Coefficients
+from fastreg_kernels.cpu.dropout import kept_at
+from fastreg_kernels.cpu.philox import normals_at
+from fastreg_kernels.cpu.simd import Value, fma
+from fastreg_kernels.noise import MASKED
+
+
+class Trace(NamedTuple):
+    """The values along the chain. The compiler drops whichever a pass does not use."""
+
+    x: Value
+    centred: Value
+    before_post: Value
+    before_noise: Value
+
+
+def trace(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> Trace:
+    x = a.x.load(position, mask)
+    centred = y = activate(chain.pre, a.numbers.pre_slope, x)
+    if chain.norm:
+        centred -= k.centre
+        y = fma(centred, k.scale, k.shift)
+    if a.residual is not None:
+        y += a.residual.load(position, mask)
+    return Trace(x, centred, y, activate(chain.post, a.numbers.post_slope, y))
+
+
+def random_at(chain: Chain, a: Any, position: Value) -> Value:
+    """`a.random` is the mask's bitmap, or the seed of the normals."""
+    return kept_at(a.random, position) if chain.noise in MASKED else normals_at(a.random[0], position)

@@ -1,0 +1,182 @@
+"""The loops that take a visitor over one split of one group of channels.
+
+A visitor is staged code that gets the coefficients of the lanes' channels. It may return a pair of float64
+vectors, which the walk adds up by channel.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fastreg_kernels.cpu.buffer import Buffer, stack_buffer
+from fastreg_kernels.cpu.chain.plan import MAX_GROUP
+from fastreg_kernels.cpu.simd import F64, LANES, Value, below_unsigned, first_lanes, iota, splat, total, where
+from fastreg_kernels.cpu.staging import inlined, staged
+
+ROW = MAX_GROUP + LANES  # the length of each row of the tables
+
+_POOL_TILE = 8  # columns
+
+
+class Coefficients(NamedTuple):
+    """With d = x - centre, the norm gives d * scale + shift, and its gradient is g * scale + d * tilt + offset."""
+
+    centre: Any
+    scale: Any = None
+    shift: Any = None
+    tilt: Any = None
+    offset: Any = None
+
+
+class Tables(NamedTuple):
+    """A thread's rows of coefficients and its two rows of sums, with a column for each channel of a group."""
+
+    coefficients: Buffer
+    sums: Buffer
+
+
+def make_tables(like: Buffer) -> Tables:
+    dtype = torch.float64 if like.element == F64 else torch.float32
+    return Tables(stack_buffer(dtype, len(Coefficients._fields) * ROW), stack_buffer(torch.float64, 2 * ROW))
+
+
+class Site(NamedTuple):
+    """A row and a column of pool windows, in one sample. Planar lanes run on along the row."""
+
+    planar: bool
+    plan: Any
+    sample: Value
+    channel: Value
+    row: Value
+    column: Value
+
+    def locate(self, row: Value, column: Value, pooled: bool = False) -> tuple[Value, Value]:
+        """The position of the vector at this row and column of the maps, and which of its lanes are inside them."""
+        p = self.plan
+        height, width = (p.out_height, p.out_width) if pooled else (p.height, p.width)
+        inside = below_unsigned(row, height)
+        if self.planar:
+            position = ((self.sample * p.channels + self.channel) * height + row) * width + column
+            mask = below_unsigned(iota() + column, where(inside, width, 0))
+        else:
+            inside &= below_unsigned(column, width)
+            position = ((self.sample * height + row) * width + column) * p.channels + self.channel
+            mask = first_lanes(p.channels - self.channel) & inside
+        return where(inside, position, 0), mask
+
+
+Terms = tuple[Value, Value] | None
+
+
+@staged
+def share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:
+    return total * part // parts, total * (part + 1) // parts
+
+
+def _add(sums: Any, terms: Terms) -> Any:
+    return sums if terms is None else (sums[0] + terms[0], sums[1] + terms[1])
+
+
+def _strip(planar: bool, summing: bool) -> tuple[Any, Any]:
+    """Staged functions that begin and end the visits that share one vector of coefficients."""
+
+    def begin(tables: Tables, column: Value) -> Any:
+        table, columns = tables.coefficients, [row * ROW + column for row in range(len(Coefficients._fields))]
+        values = [splat(table[at], table.element) if planar else table.load(at) for at in columns]
+        return Coefficients(*values), (splat(0, F64), splat(0, F64))
+
+    def end(tables: Tables, column: Value, sums: Any) -> None:
+        for at, vector in zip((column, ROW + column), sums, strict=True) if summing else ():
+            if planar:
+                tables.sums[at] += total(vector)
+            else:
+                tables.sums.store(at, tables.sums.load(at) + vector)
+
+    return staged(begin), staged(end)
+
+
+def flat_walk(planar: bool, summing: bool, visit: Callable[[Any, Coefficients, Value, Value | None], Terms]) -> Any:
+    """Visit every vector of elements as visit(a, coefficients, position, mask)."""
+    begin, end = _strip(planar, summing)
+    whole = staged(lambda a, k, sums, i: _add(sums, visit(a, k, i, None)))
+    partial = staged(lambda a, k, sums, i, count: _add(sums, visit(a, k, i, first_lanes(count))))
+
+    def planes(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
+        p = a.plan
+        top, bottom = share(p.rows, split // p.pieces, p.splits // p.pieces)
+        start, stop = share((p.inner + LANES - 1) // LANES, split % p.pieces, p.pieces)
+        start, stop = start * LANES, min(stop * LANES, p.inner)
+        tail = (stop - start) % LANES
+        while top < bottom:
+            for channel in range(low, high):
+                k, sums = begin(tables, channel - low)
+                for row in range(top, min(top + p.tile, bottom)):
+                    plane = (row * p.channels + channel) * p.inner
+                    i = plane + start
+                    while i < plane + stop - tail:
+                        sums = whole(a, k, sums, i)
+                        i += LANES
+                    if tail:
+                        sums = partial(a, k, sums, i, tail)
+                end(tables, channel - low, sums)
+            top += p.tile
+
+    def strips(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
+        p = a.plan
+        top, bottom = share(p.rows, split, p.splits)
+        width, stride = (high - low) * p.fold, p.channels * p.fold
+        while top < bottom:
+            stop = min(top + p.tile, bottom) * stride
+            for column in range(0, width, LANES):
+                k, sums = begin(tables, column)
+                i = top * stride + low + column
+                while i < stop:
+                    sums = partial(a, k, sums, i, width - column)
+                    i += stride
+                end(tables, column, sums)
+            top += p.tile
+
+    return inlined(planes if planar else strips)
+
+
+def pool_walk(
+    planar: bool,
+    summing: bool,
+    visit: Callable[[Any, Coefficients, Site], Terms],
+    extent: Callable[[Any], tuple[Value, Value]],
+    planar_step: int,
+) -> Any:
+    """Visit `extent(plan)` rows and columns of each map as visit(a, coefficients, site)."""
+    begin, end = _strip(planar, summing)
+    grid = staged(lambda plan: extent(plan))
+    site = staged(lambda a, k, sums, at: _add(sums, visit(a, k, Site(planar, a.plan, *at))))
+
+    def planes(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
+        p = a.plan
+        rows, columns = grid(p)
+        first, last = share(p.batch, split // p.pieces, p.splits // p.pieces)
+        top, bottom = share(rows, split % p.pieces, p.pieces)
+        for sample in range(first, last):
+            for channel in range(low, high):
+                k, sums = begin(tables, channel - low)
+                for row in range(top, bottom):
+                    column = 0
+                    while column < columns:
+                        sums = site(a, k, sums, (sample, channel, row, column))
+                        column += planar_step
+                end(tables, channel - low, sums)
+
+    def strips(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
+        rows, columns = grid(a.plan)
+        first, last = share(a.plan.batch * rows, split, a.plan.splits)
+        for line in range(first, last):
+            sample, row = line // rows, line % rows
+            for left in range(0, columns, _POOL_TILE):
+                for channel in range(low, high, LANES):
+                    k, sums = begin(tables, channel - low)
+                    for column in range(left, min(left + _POOL_TILE, columns)):
+                        sums = site(a, k, sums, (sample, channel, row, column))
+                    end(tables, channel - low, sums)
+
+    return inlined(planes if planar else strips)

@@ -1,0 +1,68 @@
+"""Runs a chain on a kernel and in float64 torch, with the same random numbers, and compares everything."""
+
+import torch
+
+from fastreg.ops.chain import NormState, reference, run_chain
+from fastreg.ops.dropout import perturb
+from fastreg.ops.layout import memory_format
+from tests.support import assert_matches
+
+SEED = 7
+
+
+def norm_state(channels, dtype=torch.float32, device="cpu"):
+    """Weights of both signs, and running statistics that are not the defaults."""
+    weight, bias, mean = (torch.randn(channels).to(device, dtype) for _ in range(3))
+    var = (torch.rand(channels) + 0.5).to(device, dtype)
+    return NormState(weight.requires_grad_(), bias.requires_grad_(), mean, var, torch.tensor(3, device=device))
+
+
+def exact(tensor):
+    if tensor is None:
+        return None
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def unfused_noise(like):
+    """The standalone kernel's perturbation for this layout, as a function y -> y * factor + term."""
+
+    def apply(y, kind, amount):
+        def of(value):
+            torch.manual_seed(SEED)
+            return perturb(
+                torch.full_like(like, value, dtype=torch.float64, memory_format=memory_format(like)), kind, amount
+            )
+
+        return y * (of(1) - of(0)) + of(0)
+
+    return apply
+
+
+def check_chain(chain, x, residual=None, state=None, grad=None):
+    """Returns the kernel's output and its gradients."""
+    if state is None:
+        parameter_dtype = torch.promote_types(x.dtype, torch.float32)
+        state = norm_state(x.shape[1], parameter_dtype, x.device) if chain.norm else NormState()
+    x = x.detach().requires_grad_()
+    if chain.residual and residual is None:
+        residual = torch.randn_like(x).requires_grad_()
+    actual, expected = [x, residual, *state], [exact(t) for t in (x, residual, *state)]
+    wanted = reference.run(chain, *expected[:2], NormState(*expected[2:]), unfused_noise(x))
+    torch.manual_seed(SEED)
+    y = run_chain(chain, x, residual, state)
+    assert y.dtype == x.dtype
+    assert_matches(y, wanted)
+    for ours, theirs in zip(actual[4:], expected[4:], strict=True):
+        if ours is not None:
+            assert_matches(ours, theirs, ours.dtype if ours.is_floating_point() else torch.float64)
+
+    grad = torch.randn_like(y) if grad is None else grad
+    leaves = [i for i, t in enumerate(actual) if t is not None and t.requires_grad]
+    grads = torch.autograd.grad(y, [actual[i] for i in leaves], grad)
+    wanted_grads = torch.autograd.grad(wanted, [expected[i] for i in leaves], grad.double())
+    for i, ours, theirs in zip(leaves, grads, wanted_grads, strict=True):
+        # A gradient may cancel to nothing, so errors are measured against the terms that make it up.
+        terms = float(grad.abs().max()) * (1 if i < 2 else (x.numel() / x.shape[1]) ** 0.5)
+        assert_matches(ours, theirs, x.dtype, max(terms, float(theirs.nan_to_num(0, 0, 0).abs().max())))
+    return y, grads
