@@ -5,11 +5,40 @@ from typing import Any
 import torch
 
 from fastreg.nn import functional
+from fastreg.nn.activity import ActivityPenalty
 from fastreg.nn.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from fastreg.nn.container import Sequential
-from fastreg.nn.dropout import Dropout, GaussianNoise
+from fastreg.nn.dropout import (
+    AlphaDropout,
+    DropBlock2d,
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    DropPath,
+    FeatureAlphaDropout,
+    GaussianDropout,
+    GaussianNoise,
+)
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Dropout", "GaussianNoise", "Sequential", "functional"]
+__all__ = [
+    "ActivityPenalty",
+    "AlphaDropout",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "DropBlock2d",
+    "DropPath",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "FeatureAlphaDropout",
+    "GaussianDropout",
+    "GaussianNoise",
+    "Sequential",
+    "functional",
+]
 __all__ += [name for name in dir(torch.nn) if not name.startswith("_") and name not in __all__]
 
 

@@ -1,6 +1,7 @@
 """Stands in for torch.nn.functional: every name that is not defined here is torch's."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
+from fastreg.ops.masking import drop_blocks, drop_features
+from fastreg.ops.penalty import check_coefficients, penalty
 
 
 def __getattr__(name: str) -> Any:
@@ -19,6 +22,16 @@ def check_probability(p: float) -> None:
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
 
 
+def check_gaussian_probability(p: float) -> None:
+    if not 0 <= p < 1:
+        raise ValueError(f"Gaussian dropout's variance is p / (1 - p), so p has to be in [0, 1), but got {p}")
+
+
+def check_block_size(block_size: int) -> None:
+    if not isinstance(block_size, Integral) or block_size < 1:
+        raise ValueError(f"block_size has to be a positive integer, but got {block_size!r}")
+
+
 def check_std(std: float) -> None:
     if not 0 <= std < math.inf:
         raise ValueError(f"the noise's std has to be finite and non-negative, but got {std}")
@@ -28,6 +41,79 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """Zero each element with probability p and scale the rest by 1 / (1 - p) (Srivastava et al. 2014)."""
     check_probability(p)
     return perturb(input, "dropout", float(p), inplace) if training and p else input
+
+
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """Dropout that keeps the zero mean and unit variance of SELU networks (Klambauer et al. 2017)."""
+    check_probability(p)
+    return perturb(input, "alpha_dropout", float(p), inplace) if training and p else input
+
+
+def gaussian_dropout(input: Tensor, p: float, training: bool = True) -> Tensor:
+    """Multiply each element by N(1, p / (1 - p)), which has dropout's mean and variance (Srivastava et al. 2014)."""
+    check_gaussian_probability(p)
+    return perturb(input, "gaussian_dropout", float(p)) if training and p else input
+
+
+def _drop_features(input: Tensor, axes: int, kind: str, p: float, training: bool, inplace: bool) -> Tensor:
+    check_probability(p)
+    if not (training and p):
+        return input
+    if input.dim() < axes:
+        raise RuntimeError(f"Feature dropout requires at least {axes} dimensions in the input, but got {input.dim()}")
+    return drop_features(input, axes, kind, float(p), inplace)
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drop whole channels of an (N, C, L) or (C, L) input (Tompson et al. 2015)."""
+    if input.dim() not in (2, 3):
+        torch.nn.functional.dropout1d(input, p, False)  # for torch's error
+    return _drop_features(input, input.dim() - 1, "dropout", p, training, inplace)
+
+
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drop whole channels of an (N, C, H, W) input (Tompson et al. 2015)."""
+    if input.dim() != 4:
+        torch.nn.functional.dropout2d(input, p, False)  # for torch's warning
+    return _drop_features(input, 2, "dropout", p, training, inplace)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drop whole channels of an (N, C, D, H, W) or (C, D, H, W) input (Tompson et al. 2015)."""
+    if input.dim() not in (4, 5):
+        torch.nn.functional.dropout3d(input, p, False)  # for torch's warning
+    return _drop_features(input, 2 if input.dim() == 5 else 1, "dropout", p, training, inplace)
+
+
+def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """Alpha dropout of whole channels of an (N, C, ...) input."""
+    return _drop_features(input, 2, "alpha_dropout", p, training, inplace)
+
+
+def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
+    """Zero each sample with probability p and scale the rest by 1 / (1 - p): stochastic depth (Huang et al. 2016)."""
+    if input.dim() == 0:
+        raise ValueError("drop_path expects an input with a batch dimension, but got a scalar")
+    return _drop_features(input, 1, "dropout", p, training, False)
+
+
+def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True) -> Tensor:
+    """Zero random squares of each map, about the share p of it, and scale by size / kept (Ghiasi et al. 2018)."""
+    check_probability(p)
+    check_block_size(block_size)
+    if input.dim() != 4:
+        raise ValueError(f"drop_block2d expects a 4D input (N, C, H, W), but got a {input.dim()}D one")
+    if not (training and p and input.numel()):
+        return input
+    return drop_blocks(input, float(p), min(int(block_size), input.shape[2], input.shape[3]))
+
+
+def activity_penalty(input: Tensor, l1: float = 0, l2: float = 0) -> Tensor:
+    """The scalar (l1 * sum(|x|) + l2 * sum(x^2)) / batch size, as Keras's activity regularizers give it."""
+    check_coefficients(l1=l1, l2=l2)
+    if input.dim() == 0:
+        raise ValueError("activity_penalty expects an input with a batch dimension, but got a scalar")
+    return penalty([input], float(l1), float(l2)) / max(input.shape[0], 1)
 
 
 def gaussian_noise(input: Tensor, std: float, training: bool = True) -> Tensor:

@@ -1,0 +1,111 @@
+"""Takes BatchNorm statistics again, as the model will see its inputs in eval mode (Li et al. 2019)."""
+
+import random
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+class _Average:
+    """A forward hook that averages the statistics of each batch, which a momentum of 1 leaves in the buffers."""
+
+    def __init__(self) -> None:
+        self.total: Any = 0
+        self.count = 0
+
+    def __call__(self, layer: Module, _: Any, output: Tensor) -> None:
+        # Processes hold different shares of a synchronised batch, and must still agree on its weight.
+        count = 1 if isinstance(layer, torch.nn.SyncBatchNorm) else output.numel()
+        self.total = self.total + count * torch.stack(_statistics(layer)).cpu().double()
+        self.count += count
+
+
+def _statistics(layer: Any) -> list[Tensor]:
+    return [layer.running_mean, layer.running_var]
+
+
+def _learning_layers(model: Module) -> dict[str, _BatchNorm]:
+    """The BatchNorms whose statistics training would move."""
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats and layer.running_mean is not None
+        if layer.momentum != 0
+    }
+    if model.training or any(layer.training for layer in layers.values()):
+        return {name: layer for name, layer in layers.items() if layer.training}
+    # eval() has erased the modes that marked frozen layers. Two marks remain: the model's own train() may hold a layer
+    # in eval, and a layer's parameters may be frozen while others are not.
+    model.train()
+    layers = {name: layer for name, layer in layers.items() if layer.training}
+    model.eval()
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        return {name: layer for name, layer in layers.items() if not layer.affine or layer.weight.requires_grad}
+    return layers
+
+
+def _feed(model: Module, batch: Any, device: torch.device) -> None:
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    if isinstance(batch, Mapping):
+        model(**{name: moved(value) for name, value in batch.items()})
+    else:
+        model(moved(batch[0] if isinstance(batch, list | tuple) else batch))
+
+
+def _measure(model: Module, batches: Iterable[Any]) -> dict[str, _Average]:
+    """Run the batches, and leave the model and the random state as they were."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        layers = _learning_layers(model)
+        if not layers:
+            return {}
+        for module in model.modules():
+            module.training = False
+        averages = {name: _Average() for name in layers}
+        for name, layer in layers.items():
+            undo.callback(setattr, layer, "momentum", layer.momentum)
+            for buffer in layer.buffers(recurse=False):
+                undo.callback(buffer.copy_, buffer.clone())
+            undo.enter_context(layer.register_forward_hook(averages[name]))
+            layer.reset_running_stats()
+            layer.training, layer.momentum = True, 1.0
+
+        devices = [tensor.device for tensor in (*model.parameters(), *model.buffers())]
+        undo.enter_context(torch.random.fork_rng({device.index for device in devices if device.type == "cuda"}))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        if "torch._dynamo" in sys.modules:  # code that is already compiled would skip the hooks
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for batch in batches:
+            _feed(model, batch, devices[0])
+    if not any(average.count for average in averages.values()):
+        raise ValueError("no data reached a BatchNorm: batches is empty or used up")
+    return averages
+
+
+@torch.no_grad()
+def recalibrate(model: Module, batches: Iterable[Any]) -> None:
+    """Replace the running statistics by their average over `batches`, with dropout, noise and augmentation off.
+
+    A batch is the model's input, a tuple or list that starts with it, or a dict of keyword arguments. Nothing else
+    changes: not weights, modes, momenta, counters, frozen layers or the random state. If it fails, nothing changes.
+    """
+    if isinstance(batches, Tensor):
+        raise TypeError("batches has to be an iterable of batches, not a tensor: pass tensor.split(batch_size)")
+    found = {name: mean.total / mean.count for name, mean in _measure(model, batches).items() if mean.count}
+    for name, statistics in found.items():
+        if not statistics.isfinite().all():
+            raise ValueError(f"the statistics of {name or 'the model'} are not finite: look for NaN in the batches")
+    for name, statistics in found.items():
+        for buffer, values in zip(_statistics(model.get_submodule(name)), statistics, strict=True):
+            buffer.copy_(values)
