@@ -1,0 +1,74 @@
+"""L1 + L2 and its gradient, over all of a model's parameters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import fastreg
+from fastreg.bench.case import OURS, Case, Group, Settings, Target, Work, compiled, require_close
+
+_L1, _L2 = 1e-3, 1e-2
+Step = tuple[Tensor, Sequence[Tensor]]
+
+
+def python_sum(params: Sequence[Tensor]) -> Tensor:
+    return _L1 * sum(w.abs().sum() for w in params) + _L2 * sum(w.square().sum() for w in params)  # type: ignore[return-value]
+
+
+def foreach(params: Sequence[Tensor]) -> Tensor:
+    absolute, euclidean = (torch.stack(torch._foreach_norm(params, order)) for order in (1, 2))  # type: ignore[arg-type]
+    return _L1 * absolute.sum() + _L2 * euclidean.square().sum()
+
+
+@torch.no_grad()
+def foreach_by_hand(params: list[Tensor]) -> Step:
+    """Without autograd, which is as fast as the foreach ops go."""
+    grads = torch._foreach_sign(params)
+    torch._foreach_mul_(grads, _L1)
+    torch._foreach_add_(grads, params, alpha=2 * _L2)
+    return foreach(params), grads
+
+
+def with_gradient(penalty: Callable[[Sequence[Tensor]], Tensor], params: Sequence[Tensor]) -> Step:
+    loss = penalty(params)
+    return loss, torch.autograd.grad(loss, params)
+
+
+def work(model_name: str, settings: Settings) -> Work:
+    import torchvision
+
+    params: list[Tensor] = [*torchvision.models.get_model(model_name).to(settings.device, settings.dtype).parameters()]
+    runs = {
+        OURS: partial(with_gradient, partial(fastreg.penalty, l1=_L1, l2=_L2), params),
+        "Python sum": partial(with_gradient, python_sum, params),
+        "foreach": partial(with_gradient, foreach, params),
+        "foreach by hand": partial(foreach_by_hand, params),
+    }
+    if settings.compile:
+        runs["compile"] = partial(with_gradient, compiled(python_sum), params)
+
+    def check() -> None:
+        loss, grads = runs[OURS]()
+        expected_loss, expected_grads = with_gradient(python_sum, [w.double() for w in params])
+        require_close("the penalty", loss, expected_loss)
+        for grad, expected in zip(grads, expected_grads, strict=True):
+            require_close("a gradient", grad, expected)
+
+    return Work(runs, check, 3 * sum(w.nbytes for w in params))
+
+
+GROUPS = [
+    Group(
+        "penalty",
+        "L1 + L2 penalty with its gradient",
+        [Case("ResNet-50", partial(work, "resnet50"))],
+        [
+            Target(4, peers=("Python sum",)),
+            Target(2, peers=("foreach", "foreach by hand")),
+            Target(peers=("compile",)),
+        ],
+        ["torchvision"],
+    )
+]

@@ -1,0 +1,124 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import fastreg
+from fastreg import nn
+
+
+@pytest.fixture(params=[torch.nn, nn], ids=["stock", "fastreg"])
+def model(request):
+    kinds = request.param
+    return kinds.Sequential(kinds.Dropout(0.5), nn.GaussianNoise(3), kinds.BatchNorm1d(3), kinds.BatchNorm1d(3))
+
+
+@pytest.fixture
+def data():
+    return 2 * torch.randn(50, 3) + 5
+
+
+def settings(model):
+    return [(m.training, getattr(m, "momentum", 0), len(m._forward_hooks)) for m in model.modules()]
+
+
+def random_state():
+    return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1:3][1]
+
+
+def changed(model, before):
+    return [key for key, value in model.state_dict().items() if not torch.equal(value, before[key])]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_statistics_are_averaged_by_batch_size_with_noise_off(model, data, training):
+    model.train(training)[2].running_var.fill_(torch.nan)
+    batches = data.split(20)
+    fastreg.recalibrate(model, iter(batches))
+    torch.testing.assert_close(model[2].running_mean, data.mean(0))
+    torch.testing.assert_close(model[2].running_var, sum(len(x) * x.var(0) for x in batches) / 50)
+    torch.testing.assert_close(model[3].running_mean, torch.zeros(3))
+
+
+def test_it_agrees_with_torchs_update_bn_on_equal_batches():
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.ReLU(), nn.BatchNorm2d(3), nn.MaxPool2d(2), torch.nn.SyncBatchNorm(3))
+    twin, batches = copy.deepcopy(model), torch.randn(3, 4, 2, 6, 6).unbind()
+    fastreg.recalibrate(model, [{"input": batch} for batch in batches])
+    torch.optim.swa_utils.update_bn(batches, twin)
+    for index in (2, 4):
+        torch.testing.assert_close(model[index].running_var, twin[index].running_var)
+
+
+def test_nothing_else_changes(model, data):
+    model[3].eval()
+    model[2].momentum = None
+    before, modes, state = copy.deepcopy(model.state_dict()), settings(model), random_state()
+
+    def batches():
+        random.random(), np.random.rand()
+        yield from DataLoader(TensorDataset(data, torch.arange(50)), batch_size=25, shuffle=True)
+
+    fastreg.recalibrate(model, batches())
+    assert changed(model, before) == ["2.running_mean", "2.running_var"]
+    assert (settings(model), random_state()) == (modes, state)
+
+
+@pytest.mark.parametrize("how", ["parameters", "momentum", "train method"])
+def test_frozen_layers_of_a_model_in_eval(model, data, how):
+    if how == "parameters":
+        model[2].requires_grad_(False)
+    elif how == "momentum":
+        model[2].momentum = 0.0
+    else:
+        model[2].train = lambda mode: torch.nn.Module.train(model[2], False)
+    before = copy.deepcopy(model.eval().state_dict())
+    fastreg.recalibrate(model, [data])
+    assert changed(model, before) == ["3.running_mean", "3.running_var"]
+    assert not any(module.training for module in model.modules())
+
+
+def test_a_wholly_frozen_copy_such_as_a_weight_average_is_recalibrated(model, data):
+    fastreg.recalibrate(model.requires_grad_(False).eval(), [data])
+    torch.testing.assert_close(model[2].running_mean, data.mean(0))
+
+
+def test_layers_that_no_data_reaches_keep_their_statistics(data):
+    model = nn.BatchNorm1d(3)
+    model.unused = nn.BatchNorm1d(3)
+    model.unused.running_mean.fill_(7)
+    fastreg.recalibrate(model, [data])
+    assert model.unused.running_mean.tolist() == [7] * 3
+    assert fastreg.recalibrate(nn.Linear(3, 3), [data]) is None
+
+
+def test_many_batches_do_not_stall_a_bfloat16_average():
+    model = torch.nn.BatchNorm1d(1).bfloat16()
+    fastreg.recalibrate(model, [torch.full((2, 1), 1 + i // 300, dtype=torch.bfloat16) for i in range(600)])
+    assert model.running_mean == 1.5
+
+
+def test_a_compiled_model(data):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3))
+    compiled = torch.compile(model, backend=lambda *_: pytest.fail("compiled with hooks that are about to go"))
+    fastreg.recalibrate(compiled, [data])
+    torch.testing.assert_close(model[0].running_mean, data.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("batches", "error", "message"),
+    [
+        (lambda x: [x, x[:, :2]], RuntimeError, "running_mean"),
+        (lambda x: [x, x * torch.nan], ValueError, "statistics of 2 are not finite"),
+        (lambda x: [], ValueError, "empty"),
+        (lambda x: x, TypeError, "not a tensor"),
+    ],
+)
+def test_a_failure_changes_nothing(model, data, batches, error, message):
+    model(data)
+    before, modes, state = copy.deepcopy(model.state_dict()), settings(model), random_state()
+    with pytest.raises(error, match=message):
+        fastreg.recalibrate(model, batches(data))
+    assert (changed(model, before), settings(model), random_state()) == ([], modes, state)
