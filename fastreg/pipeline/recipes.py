@@ -35,13 +35,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_settings(settings: Any) -> None:
-    for item in fields(settings):
-        value, allowed = getattr(settings, item.name), item.metadata.get("allowed", ANY)
-        if not allowed.holds(value):
-            raise PipelineError(f"{flag(item.name)} must be {allowed.description}, but is {value}")
-
-
 @dataclass(frozen=True)
 class Recipe:
     """The defaults are the reference recipe."""
@@ -74,7 +67,10 @@ class Recipe:
     recalibrate: bool = setting(True, "take BatchNorm's statistics again, on clean images, before scoring and saving")
 
     def __post_init__(self) -> None:
-        check_settings(self)
+        for item in fields(self):
+            value, allowed = getattr(self, item.name), item.metadata["allowed"]
+            if not allowed.holds(value):
+                raise PipelineError(f"{flag(item.name)} must be {allowed.description}, but is {value}")
 
 
 RECIPES = {

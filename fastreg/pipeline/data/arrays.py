@@ -45,7 +45,7 @@ class Dataset:
 def _channels_last(images: Named, channels: str) -> np.ndarray:
     name, array = images
     if array.ndim == 3:
-        return array[..., None]
+        return array.reshape(*array.shape, 1)
     if array.ndim != 4:
         raise PipelineError(f"{name} has shape {array.shape}: images are (N, H, W), (N, H, W, C) or (N, C, H, W)")
     if channels == "auto":

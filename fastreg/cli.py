@@ -1,0 +1,36 @@
+"""The `fastreg` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import fastreg
+from fastreg.pipeline.errors import PipelineError
+
+# Each module has add_arguments(parser) and run(arguments) -> int. Only the chosen one is imported.
+COMMANDS = {
+    "train": ("fastreg.pipeline.train", "train a regularized CNN"),
+    "bench": ("fastreg.bench.command", "time the kernels against stock torch"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="fastreg", description=fastreg.__doc__)
+    parser.add_argument("--version", action="version", version=f"fastreg {fastreg.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            chosen = importlib.import_module(module)
+            chosen.add_arguments(command)
+    arguments = parser.parse_args(argv)
+    try:
+        return chosen.run(arguments)
+    except (PipelineError, OSError) as error:
+        print(f"fastreg {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"fastreg {arguments.command}: interrupted", *interrupt.args, sep="; ", file=sys.stderr)
+        return 130

@@ -1,0 +1,95 @@
+"""A run's folder. One process owns it, and a kill at any moment leaves each file whole."""
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from fastreg.pipeline.errors import PipelineError
+
+FORMAT = 1  # of checkpoint.pt, metrics.json and ablation.json
+RUNS = Path("runs")
+
+CHECKPOINT, WEIGHTS, CURVES, METRICS = "checkpoint.pt", "weights.pt", "curves.png", "metrics.json"
+ABLATION_FIGURE, ABLATION_RESULTS = "ablation.png", "ablation.json"
+_OUTPUTS = (CHECKPOINT, WEIGHTS, CURVES, METRICS, ABLATION_FIGURE, ABLATION_RESULTS)
+
+
+def newest_default(command: str) -> int:
+    """The highest N among the folders runs/COMMAND-N, or 0."""
+    suffixes = (path.name.removeprefix(f"{command}-") for path in RUNS.glob(f"{command}-*"))
+    return max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
+
+
+def new_default(command: str) -> Path:
+    """Make the next runs/COMMAND-N."""
+    RUNS.mkdir(exist_ok=True)
+    number = newest_default(command) + 1
+    while True:
+        try:
+            (path := RUNS / f"{command}-{number}").mkdir()
+            return path
+        except FileExistsError:  # a run that started at the same moment has it
+            number += 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def claim(self, resuming: bool = False) -> Iterator[None]:
+        """Hold the folder for writing. Unless resuming, it must hold no earlier run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)  # a kill releases it too
+        except filelock.Timeout as error:
+            raise PipelineError(f"{self.path} is in use by another run") from error
+        with held:
+            earlier = next(filter(self.has, _OUTPUTS), None)
+            if earlier and not resuming:
+                hint = ", or pass --resume to `fastreg train`" if earlier == CHECKPOINT else ""
+                raise PipelineError(f"{self.path} already holds a run ({earlier}): choose another --out{hint}")
+            yield
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        partial = self.path / f".{name}.partial"
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.path / name)
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.write(name, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n")
+
+    def write_tensors(self, name: str, content: dict[str, Any]) -> None:
+        torch.save(content, buffer := io.BytesIO())
+        self.write(name, buffer.getbuffer())
+
+    def write_checkpoint(self, state: dict[str, Any]) -> None:
+        self.write_tensors(CHECKPOINT, {"format": FORMAT, **state})
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        path = self.path / CHECKPOINT
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums that torch.save writes
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch.load raises whatever its unpickler meets
+            raise PipelineError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from error
+        found = state.get("format") if isinstance(state, dict) else None
+        if found != FORMAT:
+            raise PipelineError(f"{path} has checkpoint format {found}, and this version of fastreg reads {FORMAT}")
+        return state

@@ -1,0 +1,137 @@
+"""`fastreg train`."""
+
+import argparse
+import contextlib
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+import fastreg
+from fastreg.pipeline import data, display, folder, plots, processes, settings
+from fastreg.pipeline.errors import PipelineError
+from fastreg.pipeline.folder import RunFolder
+from fastreg.pipeline.trainer import Diverged, Record, Trainer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new runs/train-N)")
+    parser.add_argument("--resume", action="store_true", help="continue the run in --out, or the newest runs/train-N")
+    parser.add_argument("--device", metavar="D", help="cpu, cuda, cuda:N... (default: a GPU if there is one)")
+    settings.add_flags(parser)
+
+
+def _describe(record: Record) -> str:
+    keys = [(split, suffix) for split in ("train", "validation", "test") for suffix in ("", "_as_trained")]
+    return "; ".join(
+        f"{'before recalibration' if suffix else split} loss {record[f'{split}_loss{suffix}']:.4f}, "
+        f"accuracy {record[f'{split}_accuracy{suffix}']:.2%}"
+        for split, suffix in keys
+        if f"{split}_loss{suffix}" in record
+    )
+
+
+def _find_checkpoint(out: Path | None) -> tuple[Path | None, dict[str, Any] | None]:
+    if out is None and (number := folder.newest_default("train")):
+        out = folder.RUNS / f"train-{number}"
+    if out is None or not RunFolder(out).has(folder.CHECKPOINT):
+        return out, None
+    return out, RunFolder(out).read_checkpoint()
+
+
+def _finish(trainer: Trainer, dataset: data.Dataset, place: RunFolder) -> Record:
+    """Score the test set and write the results. metrics.json comes last, and marks the run as finished."""
+    if place.has(folder.METRICS):
+        return json.loads((place.path / folder.METRICS).read_bytes())
+    saved_epoch = trainer.keep_best()
+    model, scores = trainer.scores({"test": trainer.test})
+    metrics = {
+        **scores,
+        "saved_epoch": saved_epoch,
+        "train_seconds": sum(record["seconds"] for record in trainer.history),
+        "settings": asdict(trainer.settings),
+        "data": {
+            "train_images": len(trainer.train.labels),
+            "test_images": len(trainer.test.labels),
+            "shape": list(trainer.train.images.shape[1:]),
+            "classes": dataset.classes,
+            "scale": dataset.scale,
+        },
+        "device": str(trainer.group.device),
+        "processes": trainer.group.size,
+        "threads": torch.get_num_threads(),
+        "versions": {"fastreg": fastreg.__version__, "torch": str(torch.__version__)},
+        "history": trainer.history,
+    }
+    place.write_tensors(folder.WEIGHTS, {name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    place.write(folder.CURVES, plots.draw_curves(metrics))
+    place.write_json(folder.METRICS, metrics)
+    return metrics
+
+
+def _fit(trainer: Trainer, identity: dict[str, Any], place: RunFolder, console: Console) -> None:
+    def save() -> None:
+        trainer.group.on_first(lambda: place.write_checkpoint(identity | trainer.state_dict()))
+
+    if not trainer.history:
+        save()  # from here on, --resume knows the settings
+    with display.progress_bar(console) as progress:
+        total, done = trainer.settings.epochs * trainer.steps, len(trainer.history) * trainer.steps
+        task = progress.add_task("steps", total=total, completed=done)
+        while not trainer.finished:
+            record = trainer.run_epoch(lambda: progress.advance(task))
+            save()
+            console.print(f"Epoch {record['epoch']} ({record['seconds']:.1f} s): {_describe(record)}")
+    if trainer.stopped:
+        console.print(f"Stopped early: the validation loss has not improved for {trainer.stopper.wait} epochs.")
+
+
+def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
+    console, given = display.open_console(quiet=group.rank > 0), settings.given_flags(arguments)
+    out, state = group.on_first(lambda: _find_checkpoint(arguments.out)) if arguments.resume else (arguments.out, None)
+    chosen = settings.restore(state["settings"], given) if state else settings.resolve(given, group.device)
+    dataset = data.load(chosen.data, chosen.channels)
+    identity = {"settings": asdict(chosen), "data": dataset.fingerprint(), "processes": group.size}
+    if state and state["data"] != identity["data"]:
+        raise PipelineError(f"{chosen.data} no longer holds the data that the run in {out} was started on")
+    if state and state["processes"] != group.size:
+        raise PipelineError(f"the run in {out} used {state['processes']} processes, and this one has {group.size}")
+
+    if chosen.data == "sample":
+        console.print(display.SAMPLE_NOTICE)
+    trainer = Trainer(chosen, dataset, group)
+    console.print(
+        f"Training the {chosen.recipe} recipe on {len(trainer.train.labels):,} images, with {chosen.impl} layers "
+        f"in {chosen.precision} on {group.device}."
+    )
+    if state:
+        trainer.load_state_dict(state)
+        console.print(f"Resuming after epoch {len(trainer.history)}.")
+    elif arguments.resume:
+        console.print("There is no checkpoint to resume from: starting at the beginning.")
+
+    place = RunFolder(out or group.on_first(lambda: folder.new_default("train")))
+    with contextlib.ExitStack() as claimed:
+        group.on_first(lambda: claimed.enter_context(place.claim(resuming=bool(state))))
+        try:
+            _fit(trainer, identity, place, console)
+            metrics = group.on_first(lambda: _finish(trainer, dataset, place))
+        except Diverged as error:
+            raise PipelineError(
+                f"{error}. {place.path / folder.CHECKPOINT} keeps the state of epoch {len(trainer.history)}; "
+                "try a lower --lr or weaker noise and penalties"
+            ) from error
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"continue with --resume --out {shlex.quote(str(place.path))}") from None
+    console.print(f"Weights of epoch {metrics['saved_epoch']}: {_describe(metrics)}")
+    console.print(f"{folder.METRICS}, {folder.CURVES} and {folder.WEIGHTS} are in {place.path}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with processes.join(processes.find_device(arguments.device)) as group:
+        _train(arguments, group)
+    return 0

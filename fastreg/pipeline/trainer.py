@@ -1,0 +1,197 @@
+"""One model's training: its steps, epochs and state."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fastreg
+from fastreg.augment import ImageAugment
+from fastreg.pipeline import scoring
+from fastreg.pipeline.data import Dataset, Split
+from fastreg.pipeline.errors import PipelineError
+from fastreg.pipeline.models import build_model
+from fastreg.pipeline.optimizers import build_optimizers, learning_rate
+from fastreg.pipeline.processes import Group
+from fastreg.pipeline.settings import Settings
+
+Record = dict[str, Any]
+
+AUGMENTATIONS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "affine": {
+        "rotation_range": 40,
+        "width_shift_range": 0.1,
+        "height_shift_range": 0.1,
+        "zoom_range": 0.2,
+        "horizontal_flip": True,
+    },
+    "crop": {"crop_padding": 2, "fill_mode": "constant", "horizontal_flip": True, "erase_p": 0.25},
+}
+
+_STEPS_PER_CHECK = 32  # reading the loss waits for the device, and for the other processes
+_WEIGHTS, _ORDER, _NOISE = range(3)
+
+
+class Diverged(PipelineError):
+    """Training has produced a NaN or an infinity."""
+
+
+def hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
+    """The training and validation parts. They do not depend on the run's seed, so runs can be compared."""
+    if not share:
+        return split, None
+    order = torch.randperm(len(split.labels), generator=torch.Generator().manual_seed(0))
+    held = max(1, round(share * len(order)))
+    return split.take(order[held:]), split.take(order[:held])
+
+
+class Trainer:
+    """Every epoch seeds itself from (seed, epoch, rank), so a checkpoint needs no generator state."""
+
+    def __init__(self, settings: Settings, dataset: Dataset, group: Group) -> None:
+        self.settings, self.group = settings, group
+        self.train, self.validation = hold_out(dataset.train.to(group.device), settings.validation)
+        self.test = dataset.test.to(group.device)
+        self.share = min(settings.batch_size, len(self.train.labels)) // group.size
+        if self.share < 2:
+            raise PipelineError(
+                f"each process needs two images a step, but {group.size} share {len(self.train.labels)} training "
+                f"images in batches of {settings.batch_size}"
+            )
+        self.steps = len(self.train.labels) // (self.share * group.size)
+
+        torch.manual_seed(self._seed(_WEIGHTS))
+        nn = fastreg.nn if settings.impl == "fastreg" else torch.nn
+        self.model = build_model(nn, settings, self.train.images.shape[1:], dataset.classes).to(group.device)
+        fastreg.weight_noise(self.model, settings.weight_noise)
+        self.weights = fastreg.weights(self.model)
+        self.network: torch.nn.Module = self.model if group.size == 1 else DistributedDataParallel(self.model)
+        self.optimizers = build_optimizers(self.model, settings)
+        self.augment = ImageAugment(**AUGMENTATIONS[settings.augment], rescale=scoring.input_scale(self.train.images))
+        self.stopper = fastreg.EarlyStopping(settings.early_stopping)
+        self.stopped = False
+        self.history: list[Record] = []
+        self._warm_up()
+
+    def _seed(self, *purpose: int) -> int:
+        return int(np.random.SeedSequence(self.settings.seed, spawn_key=purpose).generate_state(1, np.uint64)[0])
+
+    def _backend(self) -> contextlib.AbstractContextManager:
+        return fastreg.backend("torch") if self.settings.impl == "torch" else contextlib.nullcontext()
+
+    def _warm_up(self) -> None:
+        """A pass that changes nothing. Kernels compile in it, and DistributedDataParallel settles on the order in
+        which it sums gradients, which would otherwise differ in the first step after a resume."""
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        with self._backend():
+            self._backward(torch.arange(self.share, device=self.group.device))
+        for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
+            buffer.copy_(saved)
+
+    def _backward(self, indices: Tensor) -> Tensor:
+        """Take one batch's gradients. Returns its cross-entropy, accuracy, and loss with penalties."""
+        settings = self.settings
+        images, labels = self.augment(self.train.images, indices), self.train.labels[indices]
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=settings.precision == "bfloat16"):
+            logits = self.network(images)
+        loss = fit = torch.nn.functional.cross_entropy(logits.float(), labels, label_smoothing=settings.label_smoothing)
+        if settings.l1 or settings.l2:
+            loss = loss + fastreg.penalty(self.weights, settings.l1, settings.l2)
+        if settings.activity:
+            loss = loss + fastreg.activity_loss(self.model)
+        self.model.zero_grad()
+        loss.backward()
+        return torch.stack([fit, (logits.argmax(1) == labels).float().mean(), loss]).detach()
+
+    def _check_finite(self, what: str, values: Iterable[float]) -> None:
+        if not all(map(math.isfinite, values)):
+            raise Diverged(f"{what} became NaN or infinite")
+
+    def run_steps(self, steps: int, advance: Callable[[], None] = lambda: None) -> Record:
+        """The first `steps` steps of the next epoch."""
+        epoch, group = len(self.history), self.group
+        generator = torch.Generator().manual_seed(self._seed(_ORDER, epoch))
+        order = torch.randperm(len(self.train.labels), generator=generator)[: steps * group.size * self.share]
+        torch.manual_seed(self._seed(_NOISE, epoch, group.rank))
+        self.network.train()
+        totals = torch.zeros(3, device=group.device)
+        with self._backend():
+            for step, indices in enumerate(order.view(steps, group.size, -1)[:, group.rank].to(group.device)):
+                totals += self._backward(indices)
+                rate = learning_rate(self.settings, epoch * self.steps + step, self.settings.epochs * self.steps)
+                for optimizer in self.optimizers:
+                    for parameters in optimizer.param_groups:
+                        parameters["lr"] = rate
+                    optimizer.step()
+                if (steps - 1 - step) % _STEPS_PER_CHECK == 0:
+                    means = (group.mean(totals) / (step + 1)).tolist()
+                    self._check_finite("the loss", means)
+                advance()
+        return {"lr": rate, "train_loss": means[0], "train_accuracy": means[1]}
+
+    def run_epoch(self, advance: Callable[[], None] = lambda: None) -> Record:
+        start = time.perf_counter()
+        record = {"epoch": len(self.history) + 1, **self.run_steps(self.steps, advance)}
+        record["seconds"] = time.perf_counter() - start
+        record |= self.group.on_first(self._assess)
+        if self.settings.early_stopping:
+            self.stopped = self.stopper.step(record["validation_loss"], self.model)
+        self.history.append(record)
+        return record
+
+    def _assess(self) -> Record:
+        self._check_finite("the weights", (float(tensor.abs().max()) for tensor in self.model.state_dict().values()))
+        splits = {"validation": self.validation} if self.validation else {}
+        if self.settings.track_test:
+            splits["test"] = self.test
+        return self.scores(splits)[1] if splits else {}
+
+    def scores(self, splits: dict[str, Split]) -> tuple[torch.nn.Module, Record]:
+        """The model as it would be saved now, and its scores on each split."""
+        model, record = self.model, {}
+        with self._backend():
+            if self.settings.recalibrate and self.settings.batch_norm:
+                if "test" in splits:
+                    record = {f"{key}_as_trained": x for key, x in scoring.score(model, self.test, "test").items()}
+                try:
+                    model = scoring.recalibrated(model, self.train)
+                except ValueError as error:
+                    raise Diverged(str(error)) from error
+            for name, split in splits.items():
+                record = scoring.score(model, split, name) | record
+        self._check_finite("the loss on clean images", record.values())
+        return model, record
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or len(self.history) == self.settings.epochs
+
+    def keep_best(self) -> int:
+        """With early stopping, go back to the best epoch's weights. Returns the epoch that the model is now from."""
+        if self.stopper.best_epoch is None:
+            return len(self.history)
+        self.stopper.restore(self.model)
+        return self.stopper.best_epoch + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "stopper": self.stopper.state_dict(),
+            "stopped": self.stopped,
+            "history": self.history,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        self.stopper.load_state_dict(state["stopper"])
+        self.stopped, self.history = state["stopped"], state["history"]
