@@ -11,6 +11,7 @@ from fastreg.pipeline.errors import PipelineError
 # Each module has add_arguments(parser) and run(arguments) -> int. Only the chosen one is imported.
 COMMANDS = {
     "train": ("fastreg.pipeline.train", "train a regularized CNN"),
+    "ablate": ("fastreg.pipeline.ablate", "show what each regularizer buys"),
     "bench": ("fastreg.bench.command", "time the kernels against stock torch"),
 }
 

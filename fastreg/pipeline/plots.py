@@ -1,10 +1,14 @@
 """The pictures. They are drawn without pyplot, so they need no display."""
 
 import io
+import statistics
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fastreg.pipeline.ablation import NEAR_ZERO
 
 _COLOURS = {"train": "tab:blue", "validation": "tab:orange", "test": "tab:green"}
 
@@ -30,4 +34,54 @@ def draw_curves(metrics: dict[str, Any]) -> bytes:
         axes.grid(alpha=0.3)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend()
+    return _png(figure)
+
+
+def _draw_losses(axes: Axes, runs: list[dict[str, Any]]) -> None:
+    for index, run in enumerate(runs):
+        train, validation = run["curves"]["train_loss"], run["curves"]["validation_loss"]
+        epochs, hidden = range(1, len(train) + 1), "_" * bool(index)  # the legend skips labels that start with _
+        axes.plot(epochs, train, color=_COLOURS["train"], linewidth=1, label=hidden + "training")
+        axes.plot(epochs, validation, color=_COLOURS["validation"], linewidth=1, label=hidden + "validation")
+        axes.fill_between(epochs, train, validation, color="grey", alpha=0.3 / len(runs), label=hidden + "gap")
+        axes.plot(run["saved_epoch"], run["validation_loss"], "k.", label=hidden + "weights kept")
+
+
+def _draw_spread(axes: Axes, runs: dict[str, list[dict[str, Any]]], key: str) -> None:
+    for row, variant in enumerate(runs.values()):
+        values = [100 * run[key] for run in variant]
+        axes.plot([min(values), max(values)], [row, row], color="grey", linewidth=1)
+        axes.plot(values, [row] * len(values), "|", color="grey")
+        axes.plot(statistics.fmean(values), row, "o", color="tab:blue")
+    axes.axvline(100 * statistics.fmean(run[key] for run in runs["none"]), color="grey", linestyle=":")
+    axes.set_yticks(range(len(runs)), list(runs))
+    axes.set_ylim(len(runs) - 0.5, -0.5)
+    axes.grid(alpha=0.2)
+
+
+def draw_ablation(runs: dict[str, list[dict[str, Any]]]) -> bytes:
+    """Each variant's loss curves, above its final accuracy, gap and sparsity."""
+    figure = Figure((13, 8.6), layout="constrained")
+    top, bottom = figure.subfigures(2)
+    top.suptitle("Cross-entropy on clean images, by epoch: one line for each seed")
+    grid = top.subplots(2, len(runs) // 2 + 1, sharex=True, sharey=True).ravel()
+    for axes, (name, variant) in zip(grid, runs.items(), strict=False):
+        _draw_losses(axes, variant)
+        axes.set_title(name, fontsize=10)
+    # One wild epoch would flatten every curve.
+    losses = [loss for variant in runs.values() for run in variant for loss in run["curves"]["validation_loss"]]
+    grid[0].set_ylim(0, 1.2 * statistics.quantiles(losses, n=50)[-1])
+    grid[-1].axis("off")
+    grid[-1].legend(*grid[0].get_legend_handles_labels(), loc="center", frameon=False)
+
+    bottom.suptitle("The weights kept: the mean, and a tick for each seed")
+    titles = {
+        "test_accuracy": "Test accuracy, %",
+        "gap": "Gap: training minus validation accuracy, points",
+        "weight_sparsity": f"Weights within {NEAR_ZERO} of zero, %",
+        "activation_sparsity": "Last hidden layer's activations at zero, %",
+    }
+    for axes, (key, title) in zip(bottom.subplots(1, len(titles), sharey=True), titles.items(), strict=True):
+        _draw_spread(axes, runs, key)
+        axes.set_xlabel(title, fontsize=9)
     return _png(figure)

@@ -1,5 +1,6 @@
 """The device, and the processes that torchrun started. A lone process is a group of one."""
 
+import argparse
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,6 +42,10 @@ class Group:
         if self.size > 1:
             dist.all_reduce(values)
         return values
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help="cpu, cuda, cuda:N... (default: a GPU if there is one)")
 
 
 def find_device(name: str | None) -> torch.device:

@@ -21,7 +21,7 @@ from fastreg.pipeline.trainer import Diverged, Record, Trainer
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new runs/train-N)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --out, or the newest runs/train-N")
-    parser.add_argument("--device", metavar="D", help="cpu, cuda, cuda:N... (default: a GPU if there is one)")
+    processes.add_device_flag(parser)
     settings.add_flags(parser)
 
 

@@ -59,6 +59,9 @@ class Trainer:
         self.settings, self.group = settings, group
         self.train, self.validation = hold_out(dataset.train.to(group.device), settings.validation)
         self.test = dataset.test.to(group.device)
+        self.watched = {"validation": self.validation} if self.validation else {}  # scored after each epoch
+        if settings.track_test:
+            self.watched["test"] = self.test
         self.share = min(settings.batch_size, len(self.train.labels)) // group.size
         if self.share < 2:
             raise PipelineError(
@@ -148,10 +151,7 @@ class Trainer:
 
     def _assess(self) -> Record:
         self._check_finite("the weights", (float(tensor.abs().max()) for tensor in self.model.state_dict().values()))
-        splits = {"validation": self.validation} if self.validation else {}
-        if self.settings.track_test:
-            splits["test"] = self.test
-        return self.scores(splits)[1] if splits else {}
+        return self.scores(self.watched)[1] if self.watched else {}
 
     def scores(self, splits: dict[str, Split]) -> tuple[torch.nn.Module, Record]:
         """The model as it would be saved now, and its scores on each split."""
