@@ -12,7 +12,7 @@ from fastreg.ops.chain.reference import NO_NORM, NormState
 from fastreg.ops.layout import is_standard
 from fastreg_kernels.chain import Chain, Exchange
 
-__all__ = ["NO_NORM", "Chain", "NormState", "route", "run_chain"]
+__all__ = ["NO_NORM", "Chain", "NormState", "route", "run_chain", "run_routed"]
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -84,6 +84,13 @@ def run_chain(
             reference.rehearse(chain, x, residual, state)
             dispatch.allow_reference(reason)
         return reference.run(chain, x, residual, state, dropout.perturb)
+    return run_routed(chain, backend, x, residual, state, exchange)
+
+
+def run_routed(
+    chain: Chain, backend: str, x: Tensor, residual: Tensor | None, state: NormState, exchange: Exchange | None = None
+) -> Tensor:
+    """Run the chain on the kernel backend that `route` has just given for these arguments."""
     seed = dispatch.draw_seed(x) if chain.noise else None
     if torch.compiler.is_compiling() and exchange is None:
         return call_registered(chain, backend, x, residual, state, seed)

@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 import numba
 from llvmlite import binding
 from numba import types
+from torch import Tensor
 
 from fastreg_kernels.cpu import cache
 from fastreg_kernels.cpu.record import Layout, slot_format
@@ -83,15 +84,12 @@ class Kernel:
         for argument in arguments.values():
             if argument is None:
                 kinds.append(None)
-            elif isinstance(argument, tuple):
-                kinds.append(type(argument))
-                values += argument
-            elif isinstance(argument, int | float):
-                kinds.append(type(argument))
-                values.append(argument)
-            else:
+            elif isinstance(argument, Tensor):
                 kinds.append(argument.dtype)
                 values.append(argument.data_ptr())
+            else:
+                kinds.append(type(argument))
+                values += argument if isinstance(argument, tuple) else (argument,)
         key = (*arguments, *kinds)
         variant = self.variants.get(key)
         if variant is None:  # threads that race here all keep the first one's code

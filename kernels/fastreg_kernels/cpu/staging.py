@@ -1,8 +1,8 @@
 """`@staged`: the vector code inside a Numba kernel's loops.
 
 A staged function is plain Python that runs at compile time, as a Triton kernel's body does. Its run-time arguments
-arrive as Values, Buffers and Records, in tuples if they were in tuples; its `if`s and `for`s unroll. It may return a Value, a
-Buffer, a tuple of them or None, which Numba code can hold and pass to other staged functions.
+arrive as Values, Buffers, Records and tuples of them; its `if`s and `for`s unroll. It may return a Value, a Buffer, a
+tuple of them or None, which Numba code can hold and pass to other staged functions.
 """
 
 import functools

@@ -8,7 +8,7 @@ from fastreg_kernels.chain import Chain
 from fastreg_kernels.cpu.chain import norm, pooling
 from fastreg_kernels.cpu.chain.activations import differentiate
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
-from fastreg_kernels.cpu.chain.steps import random_at, trace
+from fastreg_kernels.cpu.chain.steps import Trace, random_at, read, trace
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
 from fastreg_kernels.cpu.dropout import perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -18,35 +18,36 @@ from fastreg_kernels.noise import MASKED
 Vector = tuple[Value, Value | None, Value]  # position, mask, gradient
 
 
-def _to_norm_output(chain: Chain, a: Any, k: Coefficients, vector: Vector) -> Vector:
+def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector) -> Value:
     """Back through the noise and the second activation, which also gives the residual's gradient."""
     position, mask, grad = vector
     if chain.noise and chain.noise != "gaussian_noise":
         kind = "dropout" if chain.noise in MASKED else chain.noise
         grad = perturbed(kind, a.terms, grad, random_at(chain, a, position))
-    grad = differentiate(chain.post, a.numbers.post_slope, trace(chain, a, k, position, mask).before_post, grad)
+    grad = differentiate(chain.post, a.numbers.post_slope, values.before_post, grad)
     if a.grad_residual is not None:
         a.grad_residual.store(position, grad, mask)
-    return position, mask, grad
+    return grad
 
 
-def _to_input(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None, grad: Value) -> None:
-    values = trace(chain, a, k, position, mask)
+def _to_input(chain: Chain, a: Any, k: Coefficients, values: Trace, grad: Value) -> Value:
     if chain.norm == "batch":
         grad = fma(grad, k.scale, fma(values.centred, k.tilt, k.offset))
     elif chain.norm:
         grad *= k.scale
-    a.out.store(position, differentiate(chain.pre, a.numbers.pre_slope, values.x, grad), mask)
+    return differentiate(chain.pre, a.numbers.pre_slope, values.x, grad)
 
 
-def _walk(chain: Chain, planar: bool, summing: bool, visit: Callable[[Any, Coefficients, list[Vector]], Terms]) -> Any:
+def _walk(
+    chain: Chain, planar: bool, narrow: bool, summing: bool, visit: Callable[[Any, Coefficients, list[Vector]], Terms]
+) -> Any:
     """Hand `visit` the gradients that arrive at the noise's output."""
 
     def flat(a: Any, k: Coefficients, position: Value, mask: Value | None) -> Terms:
-        return visit(a, k, [(position, mask, a.grad_y.load(position, mask))])
+        return visit(a, k, [(position, mask, read(a, a.grad_y, position, mask))])
 
     def pooled(a: Any, k: Coefficients, site: Site) -> Terms:
-        return visit(a, k, list(pooling.unpool(chain, a, site)))
+        return visit(a, k, list(pooling.unpool(chain, narrow, a, site)))
 
     if chain.window:
         return pool_walk(planar, summing, pooled, partial(pooling.cells, chain), LANES)
@@ -54,36 +55,38 @@ def _walk(chain: Chain, planar: bool, summing: bool, visit: Callable[[Any, Coeff
 
 
 @kernel
-def backward_kernel(structure: tuple, planar: bool, summing: bool, resumes: bool) -> Body:
+def backward_kernel(structure: tuple, planar: bool, narrow: bool, summing: bool, resumes: bool) -> Body:
     """`resumes`: the second sweep starts from the residual's gradient, which the first one has stored."""
     chain = Chain(*structure)
 
     def reduce(a: Any, k: Coefficients, vectors: list[Vector]) -> Terms:
         terms = []
-        for vector in vectors:
-            position, mask, grad = _to_norm_output(chain, a, k, vector)
-            terms.append((grad, grad * trace(chain, a, k, position, mask).centred))
+        for position, mask, incoming in vectors:
+            values = trace(chain, a, k, position, mask)
+            grad = _to_norm_output(chain, a, values, (position, mask, incoming))
+            terms.append((grad, grad * values.centred))
             if chain.norm == "running":  # its input gradient does not wait for the sums
-                _to_input(chain, a, k, position, mask, grad)
+                a.out.store(position, _to_input(chain, a, k, values, grad), mask)
         plain, weighted = (sum(column[1:], column[0]).to(F64) for column in zip(*terms, strict=True))
         return plain, weighted
 
     def apply(a: Any, k: Coefficients, vectors: list[Vector]) -> None:
         for position, mask, grad in vectors:
-            if chain.winners_suffice():
-                a.out.store(position, grad, mask)
-            else:
-                _to_input(chain, a, k, *_to_norm_output(chain, a, k, (position, mask, grad)))
+            if not chain.winners_suffice():
+                values = trace(chain, a, k, position, mask)
+                grad = _to_input(chain, a, k, values, _to_norm_output(chain, a, values, (position, mask, grad)))
+            a.out.store(position, grad, mask)
 
     def resume(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
-        _to_input(chain, a, k, position, mask, a.grad_residual.load(position, mask))
+        values = trace(chain, a, k, position, mask, with_residual=False)
+        a.out.store(position, _to_input(chain, a, k, values, read(a, a.grad_residual, position, mask)), mask)
 
     if not summing:
         return assemble(
-            None, None, Sweep(norm.coefficients if chain.norm else None, _walk(chain, planar, False, apply))
+            None, None, Sweep(norm.coefficients if chain.norm else None, _walk(chain, planar, narrow, False, apply))
         )
-    first = Sweep(norm.coefficients, _walk(chain, planar, True, reduce))
+    first = Sweep(norm.coefficients, _walk(chain, planar, narrow, True, reduce))
     if chain.norm == "running":
         return assemble(first, norm.finish_gradients, None)
-    walk = flat_walk(planar, False, resume) if resumes else _walk(chain, planar, False, apply)
+    walk = flat_walk(planar, False, resume) if resumes else _walk(chain, planar, narrow, False, apply)
     return assemble(first, norm.finish_gradients, Sweep(norm.gradient_coefficients, walk))

@@ -7,7 +7,7 @@ from fastreg_kernels.chain import WINNER_BLOCKED, WINNER_DROPPED, Chain
 from fastreg_kernels.cpu.chain import norm, pooling
 from fastreg_kernels.cpu.chain.activations import activate, is_flat
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
-from fastreg_kernels.cpu.chain.steps import random_at, trace
+from fastreg_kernels.cpu.chain.steps import random_at, read, trace
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
 from fastreg_kernels.cpu.dropout import perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -16,7 +16,7 @@ from fastreg_kernels.noise import MASKED
 
 
 def _deviations(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> Terms:
-    x = activate(chain.pre, a.numbers.pre_slope, a.x.load(position, mask))
+    x = activate(chain.pre, a.numbers.pre_slope, read(a, a.x, position, mask))
     deviation = (x if mask is None else where(mask, x, k.centre)).to(F64) - k.centre.to(F64)
     return deviation, deviation * deviation
 
@@ -36,14 +36,14 @@ def _evaluate(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Valu
 
 
 @kernel
-def forward_kernel(structure: tuple, planar: bool) -> Body:
+def forward_kernel(structure: tuple, planar: bool, narrow: bool) -> Body:
     chain = Chain(*structure)
 
     def write(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
         a.out.store(position, _evaluate(chain, a, k, position, mask)[0], mask)
 
     def write_pooled(a: Any, k: Coefficients, site: Site) -> None:
-        pooling.pool(chain, a, site, partial(_evaluate, chain, a, k))
+        pooling.pool(chain, narrow, a, site, partial(_evaluate, chain, a, k))
 
     if chain.window:
         step = pooling.planar_windows(chain)

@@ -47,6 +47,9 @@ def record_running(a: Any, channel: Value, mask: Value) -> None:
 
 
 def update_running(a: Any, channel: Value, mask: Value) -> None:
+    if a.batches is not None:  # one lane, of the first channel's vector
+        first = iota(element=I64) + channel == 0
+        a.batches.store(0, a.batches.load(0, first) + 1, first)
     if a.running_mean is None:
         return
     momentum, count = a.numbers.momentum, a.numbers.count

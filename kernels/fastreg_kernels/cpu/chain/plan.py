@@ -16,7 +16,8 @@ _UNIT = 1 << 15  # elements that are worth a task
 _UNITS = 128  # tasks that fill any processor
 _SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row of sums
 _RUN = 512  # contiguous elements that the hardware prefetches well
-_TILE = 2048  # elements walked channel by channel before moving on
+_AHEAD = 2048  # elements that cover the memory's latency
+_TILE = 512  # elements walked channel by channel before moving on
 
 
 class Plan(NamedTuple):
@@ -29,12 +30,14 @@ class Plan(NamedTuple):
     splits: int
     pieces: int  # of the splits, how many divide a plane
     tile: int  # rows
+    ahead: int  # the distance to prefetch at
     # Only for a pool:
     batch: int
     height: int
     width: int
     out_height: int
     out_width: int
+    pooled_ahead: int
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -58,11 +61,16 @@ def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...
     if planar:
         rows, fold, pieces = batch, 1, max(1, splits // batch)
         splits = min(splits, batch) * pieces
-        tile = _ceil_div(_TILE // 4, inner)
+        tile = _ceil_div(_TILE, inner)
+        run = group * inner // pieces  # a short one is prefetched from a later row
+        ahead = _AHEAD if run >= 4 * _AHEAD or groups == 1 else channels * inner * tile * _ceil_div(_AHEAD, tile * run)
     else:
         fold = 1 if pooled_shape or groups > 1 else _best_fold(per_channel, channels)
         rows, inner, pieces = per_channel // fold, 1, 1
         splits = max(1, min(splits, rows // _SPLIT_ROWS))
         tile = max(8, _TILE // (fold * group))
-    maps = (*shape[2:], *pooled_shape[2:]) if pooled_shape else (0, 0, 0, 0)
-    return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, batch, *maps)
+        ahead = channels * fold * tile * _ceil_div(_AHEAD, tile * fold * group)
+    maps = (0,) * 5
+    if pooled_shape:
+        maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // math.prod(shape))
+    return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, batch, *maps)

@@ -17,23 +17,30 @@ def planar_windows(chain: Chain) -> int:
     return LANES - (chain.window - 2)
 
 
-def _taps(chain: Chain, site: Site, row: Value, evaluate: Callable[[Value, Value], Tap]) -> list[Tap]:
+def is_narrow(chain: Chain, width: int) -> bool:
+    """Whether one vector holds a whole padded row of a planar map, so that a site needs no second one."""
+    return width + chain.padding <= LANES
+
+
+def _taps(chain: Chain, narrow: bool, site: Site, row: Value, evaluate: Callable[[Value, Value], Tap]) -> list[Tap]:
     """One row of the windows, column by column. Outside the map is minus infinity, which never wins."""
     left, taps = 2 * site.column - chain.padding, []
-    for offset in (0, LANES) if site.planar else range(chain.window):
+    for offset in (0, LANES)[: 2 - narrow] if site.planar else range(chain.window):
         position, mask = site.locate(row, left + offset)
         value, flags = evaluate(position, mask)
         taps.append((where(mask, value, -math.inf), flags))
     if not site.planar:
         return taps
+    if narrow:
+        taps.append((splat(-math.inf, taps[0][0].element), taps[0][1]))
     orders = [[(2 * lane + column) % (2 * LANES) for lane in range(LANES)] for column in range(chain.window)]
     return [(shuffle(order, taps[0][0], taps[1][0]), shuffle(order, taps[0][1], taps[1][1])) for order in orders]
 
 
-def pool(chain: Chain, a: Any, site: Site, evaluate: Callable[[Value, Value], Tap]) -> None:
+def pool(chain: Chain, narrow: bool, a: Any, site: Site, evaluate: Callable[[Value, Value], Tap]) -> None:
     """Store the maxima of `evaluate(position, mask)`, and their winners."""
     top = 2 * site.row - chain.padding
-    taps = [tap for row in range(chain.window) for tap in _taps(chain, site, top + row, evaluate)]
+    taps = [tap for row in range(chain.window) for tap in _taps(chain, narrow, site, top + row, evaluate)]
     best, winner = taps[0]
     if chain.padding:  # if all is minus infinity, the first tap inside the map wins
         at_top = site.row == 0
@@ -57,12 +64,14 @@ def cells(chain: Chain, plan: Any) -> tuple[Value, Value]:
     return (plan.height + chain.padding + 1) >> 1, (plan.width + chain.padding + 1) >> 1
 
 
-def unpool(chain: Chain, a: Any, site: Site) -> list[tuple[Value, Value, Value]]:
+def unpool(chain: Chain, narrow: bool, a: Any, site: Site) -> list[tuple[Value, Value, Value]]:
     """The position, mask and gradient of each vector of a cell, gathered from the windows that cover it."""
     grads: dict[tuple[int, int], Value] = {}
     for up in range(chain.window - 1):
         for back in range(chain.window - 1):
             position, mask = site.locate(site.row - up, site.column - back, pooled=True)
+            if not up and not back:
+                a.grad_y.prefetch(position + a.plan.pooled_ahead)
             grad, winner = a.grad_y.load(position, mask), a.winners.load(position, mask)
             if chain.winners_suffice():
                 if chain.noise in MASKED:
@@ -75,6 +84,6 @@ def unpool(chain: Chain, a: Any, site: Site) -> list[tuple[Value, Value, Value]]
     top, left, vectors = 2 * site.row - chain.padding, 2 * site.column - chain.padding, []
     for row in range(2):
         pair = (grads[row, 0], grads[row, 1])
-        for i, grad in enumerate(interleave(*pair) if site.planar else pair):
+        for i, grad in enumerate(interleave(*pair)[: 2 - narrow] if site.planar else pair):
             vectors.append((*site.locate(top + row, left + i * (LANES if site.planar else 1)), grad))
     return vectors

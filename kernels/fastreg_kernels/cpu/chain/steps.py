@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from fastreg_kernels.chain import Chain
+from fastreg_kernels.cpu.buffer import Buffer
 from fastreg_kernels.cpu.chain.activations import activate
 from fastreg_kernels.cpu.chain.walks import Coefficients
 from fastreg_kernels.cpu.dropout import kept_at
@@ -20,14 +21,22 @@ class Trace(NamedTuple):
     before_noise: Value
 
 
-def trace(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> Trace:
-    x = a.x.load(position, mask)
+def read(a: Any, stream: Buffer, position: Value, mask: Value | None) -> Value:
+    """Load from a tensor of x's shape. Walks jump about, so they prefetch for themselves."""
+    stream.prefetch(position + a.plan.ahead)
+    return stream.load(position, mask)
+
+
+def trace(
+    chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None, with_residual: bool = True
+) -> Trace:
+    x = read(a, a.x, position, mask)
     centred = y = activate(chain.pre, a.numbers.pre_slope, x)
     if chain.norm:
         centred -= k.centre
         y = fma(centred, k.scale, k.shift)
-    if a.residual is not None:
-        y += a.residual.load(position, mask)
+    if with_residual and a.residual is not None:
+        y += read(a, a.residual, position, mask)
     return Trace(x, centred, y, activate(chain.post, a.numbers.post_slope, y))
 
 
