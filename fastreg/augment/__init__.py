@@ -1,5 +1,6 @@
 """Batched image augmentation."""
 
 from fastreg.augment.image import ImageAugment
+from fastreg.augment.mixing import CutMix, MixUp
 
-__all__ = ["ImageAugment"]
+__all__ = ["CutMix", "ImageAugment", "MixUp"]

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from fastreg.ops.dispatch import FLOATS
-from fastreg_kernels.augment import FILL_MODES
+from fastreg_kernels.augment import FILL_MODES, MAX_EXTENT
 
 Check = Callable[[str, Any], Any]
 
 MAX_SIDE = 2**15  # float32 still places a point within 1/256 of a pixel
-MAX_IMAGE = 2**31 - 1  # values in one image: the kernels use 32-bit offsets inside it
 _MAX_FLOAT = torch.finfo(torch.float32).max
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -164,10 +163,15 @@ def channels_first(images: Tensor, data_format: str) -> Tensor:
     return images if data_format == "channels_first" else images.permute(0, 3, 1, 2)
 
 
+def as_given(x: Tensor, data_format: str) -> Tensor:
+    """Undoes `channels_first`."""
+    return x if data_format == "channels_first" else x.permute(0, 2, 3, 1)
+
+
 def image_shape(channels: int, height: int, width: int) -> None:
-    if min(channels, height, width) < 1 or max(height, width) > MAX_SIDE or channels * height * width > MAX_IMAGE:
+    if min(channels, height, width) < 1 or max(height, width) > MAX_SIDE or channels * height * width > MAX_EXTENT:
         raise ValueError(
-            f"an image has to have 1 to {MAX_SIDE} pixels a side and 1 to {MAX_IMAGE} values, "
+            f"an image has to have 1 to {MAX_SIDE} pixels a side and 1 to {MAX_EXTENT} values, "
             f"but has {channels} channels of {height} x {width}"
         )
 
@@ -180,10 +184,11 @@ def positions(name: str, values: Any, count: int, device: torch.device) -> Tenso
         raise TypeError(f"{name} has to hold integers, but is {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} has to be 1-D, but has shape {list(values.shape)}")
-    if values.numel():
+    values = values.long()
+    if count and (not values.is_cpu or torch.compiler.is_compiling()):  # reading the values would stall the device
+        torch._assert_async(values.clamp(0, count - 1).eq(values).all(), f"{name} holds a value that is out of range")
+    elif values.numel():
         lowest, highest = values.aminmax()
-        if not values.is_cpu or torch.compiler.is_compiling():  # reading the values would stall the device
-            torch._assert_async((lowest >= 0) & (highest.long() < count), f"{name} holds a value that is out of range")
-        elif (wrong := lowest.item()) < 0 or (wrong := highest.item()) >= count:
+        if (wrong := lowest.item()) < 0 or (wrong := highest.item()) >= count:
             raise IndexError(f"{name} has to lie in [0, {count}), but holds {wrong}")
-    return values.to(device, torch.int64).contiguous()
+    return values.to(device).contiguous()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastreg.augment import checks, statistics
-from fastreg.augment.stages import Stages, fixed_stage, plan_stages
+from fastreg.augment.stages import Images, Stages, fixed_stage, plan_stages
 from fastreg.ops.augment import augment
 from fastreg.ops.dispatch import opaque
 from fastreg.ops.dropout import perturb
@@ -104,7 +104,7 @@ class ImageAugment(torch.nn.Module):
             y = self._whiten(y, stages)
         if self.training and self.noise_std:
             y = perturb(y, "gaussian_noise", self.noise_std, inplace=True)
-        return self._as_given(y)
+        return checks.as_given(y, self.data_format)
 
     def apply_transform(self, images: Tensor, transform_parameters: Mapping[str, Any]) -> Tensor:
         """Transform every image by the same given values, as Keras's method of this name does one image.
@@ -113,7 +113,7 @@ class ImageAugment(torch.nn.Module):
         contrast and saturation. tx and zx act along the width. Nothing is cropped, resized or normalised.
         """
         x = checks.channels_first(images, self.data_format)
-        return self._as_given(augment(fixed_stage(self, x, transform_parameters), x))
+        return checks.as_given(augment(fixed_stage(self, Images.like(x), transform_parameters), x), self.data_format)
 
     @torch.no_grad()
     def fit(self, images: Tensor, augment: bool = False, rounds: int = 1) -> Self:
@@ -125,7 +125,7 @@ class ImageAugment(torch.nn.Module):
         rounds = checks.number(1, whole=True)("rounds", rounds)
         if not len(x):
             raise ValueError("cannot fit on an empty batch")
-        stages = plan_stages(self, x, training=augment, fitting=True)
+        stages = plan_stages(self, Images.like(x), training=augment, fitting=True)
         parts = x.split(max(1, _FIT_BATCH_VALUES // (x.shape[1] * stages.main.size[0] * stages.main.size[1])))
         batches = (self._transform(stages, part) for _ in range(rounds if augment else 1) for part in parts)
         measured = statistics.measure(batches, self.zca_epsilon if self.zca_whitening else None)
@@ -144,17 +144,14 @@ class ImageAugment(torch.nn.Module):
                 setattr(self, name, torch.empty_like(state_dict[prefix + name]))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    def _as_given(self, x: Tensor) -> Tensor:
-        return x if self.data_format == "channels_first" else x.permute(0, 2, 3, 1)
-
     def _planned(self, x: Tensor) -> Stages:
         if torch.compiler.is_compiling() or opaque(x):  # tensors that are made while tracing must not be kept
-            return plan_stages(self, x, self.training)
+            return plan_stages(self, Images.like(x), self.training)
         key = (x.shape[1:], x.dtype, x.device, self.training)
         stages = self._stages.get(key)
         if stages is None:
             with torch.inference_mode(False):
-                stages = plan_stages(self, x, self.training)
+                stages = plan_stages(self, Images.like(x), self.training)
             if len(self._stages) < _CACHED_SHAPES:  # none is evicted: a CUDA graph may still read its table
                 self._stages[key] = stages
         return stages
@@ -177,7 +174,7 @@ class ImageAugment(torch.nn.Module):
     def _transform(self, stages: Stages, x: Tensor, indices: Tensor | None = None, *affine: Tensor | None) -> Tensor:
         if stages.before_function is not None:
             x, indices = augment(stages.before_function, x, indices), None
-            given = self._as_given(x)
+            given = checks.as_given(x, self.data_format)
             for position in range(len(given)):
                 result = self.preprocessing_function(given[position].clone())
                 if not isinstance(result, Tensor) or result.shape != given.shape[1:]:

@@ -40,6 +40,21 @@ _PARAMETERS = {
 }
 
 
+class Images(NamedTuple):
+    """What a plan depends on."""
+
+    channels: int
+    size: tuple[int, int]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def like(x: Tensor) -> "Images":
+        channels, height, width = map(int, x.shape[1:])  # a tracer's symbolic sizes become numbers
+        checks.image_shape(channels, height, width)
+        return Images(channels, (height, width), x.dtype, x.device)
+
+
 class Stages(NamedTuple):
     """A preprocessing function and ZCA whitening run outside the kernel, so each splits it in two."""
 
@@ -109,13 +124,13 @@ def _random_colour(options: Any, channels: int) -> dict[int, Distribution]:
     return draws
 
 
-def _crop_offsets(options: Any, x: Tensor, crop: tuple[int, int], training: bool) -> dict[int, Distribution]:
+def _crop_offsets(options: Any, x: Images, crop: tuple[int, int], training: bool) -> dict[int, Distribution]:
     draws: dict[int, Distribution] = {}
-    sides = zip((spec.CROP_Y, spec.CROP_X), x.shape[2:], crop, options.crop_padding, strict=True)
+    sides = zip((spec.CROP_Y, spec.CROP_X), x.size, crop, options.crop_padding, strict=True)
     for draw, size, kept, padding in sides:
         if kept > size + 2 * padding:
             raise ValueError(
-                f"crop_size {crop} is larger than the {x.shape[2]} x {x.shape[3]} images "
+                f"crop_size {crop} is larger than the {x.size[0]} x {x.size[1]} images "
                 f"with crop_padding {options.crop_padding}"
             )
         if kept != size or (training and padding):
@@ -123,11 +138,11 @@ def _crop_offsets(options: Any, x: Tensor, crop: tuple[int, int], training: bool
     return draws
 
 
-def _transforming(options: Any, x: Tensor, draws: dict[int, Distribution], resized: bool) -> _Steps:
+def _transforming(options: Any, x: Images, draws: dict[int, Distribution], resized: bool) -> _Steps:
     """Geometry and colour."""
-    if x.shape[1] != 3 and (spec.SATURATION in draws or spec.GRAY in draws):
-        if x.shape[1] != 1:
-            raise ValueError(f"saturation and grayscale need 1 or 3 channels, but the images have {x.shape[1]}")
+    if x.channels != 3 and (spec.SATURATION in draws or spec.GRAY in draws):
+        if x.channels != 1:
+            raise ValueError(f"saturation and grayscale need 1 or 3 channels, but the images have {x.channels}")
         draws = {draw: value for draw, value in draws.items() if draw not in (spec.SATURATION, spec.GRAY)}
     interpolated = resized or any(draw in draws for draw in _BETWEEN_PIXELS)
     flags = spec.WARP | (spec.BILINEAR if options.interpolation_order else 0) if interpolated else 0
@@ -155,25 +170,26 @@ def _erasing(options: Any) -> _Steps:
     return _Steps(draws, {spec.ERASE_VALUE: options.erase_value})
 
 
-def _dtypes(options: Any, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+def _dtypes(options: Any, x: Images) -> tuple[torch.dtype, torch.dtype]:
     """The dtype to compute in, and the output's."""
     output = options.dtype or (torch.float32 if x.dtype == torch.uint8 else x.dtype)
     return torch.float64 if torch.float64 in (x.dtype, output) else torch.float32, output
 
 
-def _stage(options: Any, x: Tensor, steps: _Steps, crop: tuple[int, int], size: tuple[int, int], last: bool) -> Stage:
+def _stage(options: Any, x: Images, steps: _Steps, crop: tuple[int, int], size: tuple[int, int], last: bool) -> Stage:
     flags = steps.flags
     for draw in steps.draws:
         flags |= _STEP_OF_DRAW.get(draw, 0)
     working, output = _dtypes(options, x)
-    table = torch.tensor(spec.build_table(steps.draws, steps.constants), dtype=working, device=x.device)
+    constants = {**steps.constants, spec.SLACK: spec.SLACK_PER_PIXEL * max(x.size)}
+    table = torch.tensor(spec.build_table(steps.draws, constants), dtype=working, device=x.device)
     random = any(len(distribution) > 1 for distribution in steps.draws.values())
     plan = Plan(flags, spec.FILL_MODES.index(options.fill_mode), *crop)
     return Stage(plan, table, size, output if last else working, random)
 
 
-def _per_channel(options: Any, name: str, x: Tensor) -> Tensor | None:
-    values, channels = getattr(options, name), x.shape[1]
+def _per_channel(options: Any, name: str, x: Images) -> Tensor | None:
+    values, channels = getattr(options, name), x.channels
     if values is None:
         return None
     if options.featurewise_center or options.featurewise_std_normalization or options.zca_whitening:
@@ -183,16 +199,14 @@ def _per_channel(options: Any, name: str, x: Tensor) -> Tensor | None:
     return torch.tensor(values * (channels // len(values)), dtype=_dtypes(options, x)[0], device=x.device)
 
 
-def plan_stages(options: Any, x: Tensor, training: bool, fitting: bool = False) -> Stages:
-    """The passes for images like x's. `fitting` stops where the featurewise statistics are taken."""
-    channels, height, width = x.shape[1:]
-    crop = options.crop_size or (height, width)
+def plan_stages(options: Any, x: Images, training: bool, fitting: bool = False) -> Stages:
+    """The passes for such images. `fitting` stops where the featurewise statistics are taken."""
+    crop = options.crop_size or x.size
     size = options.output_size or crop
-    checks.image_shape(channels, height, width)
-    checks.image_shape(channels, *size)
+    checks.image_shape(x.channels, *size)
     draws = _crop_offsets(options, x, crop, training)
     if training:
-        draws = {**draws, **_random_geometry(options, height, width), **_random_colour(options, channels)}
+        draws = {**draws, **_random_geometry(options, *x.size), **_random_colour(options, x.channels)}
     steps = _transforming(options, x, draws, resized=size != crop)
 
     before_function = after_whitening = None
@@ -210,9 +224,8 @@ def plan_stages(options: Any, x: Tensor, training: bool, fitting: bool = False) 
     return Stages(before_function, main, after_whitening, mean, std, _dtypes(options, x)[1])
 
 
-def fixed_stage(options: Any, x: Tensor, parameters: Mapping[str, Any]) -> Stage:
+def fixed_stage(options: Any, x: Images, parameters: Mapping[str, Any]) -> Stage:
     """One pass with the given values in place of random ones."""
-    checks.image_shape(*x.shape[1:])
     draws: dict[int, Distribution] = {}
     for name, value in parameters.items():
         if name not in _PARAMETERS:
@@ -224,5 +237,4 @@ def fixed_stage(options: Any, x: Tensor, parameters: Mapping[str, Any]) -> Stage
             limit = checks.number() if draw == spec.CHANNEL_SHIFT else checks.number(-checks.MAX_SIDE, checks.MAX_SIDE)
             value = limit(name, value)
             draws[draw] = [math.radians(math.remainder(value, 360)) if draw in (spec.ANGLE, spec.SHEAR) else value]
-    size = (x.shape[2], x.shape[3])
-    return _stage(options, x, _transforming(options, x, draws, resized=False), size, size, last=True)
+    return _stage(options, x, _transforming(options, x, draws, resized=False), x.size, x.size, last=True)

@@ -1,8 +1,9 @@
 """What the augmentation kernels compute, and what both backends' launchers take.
 
 `augment(plan, table, x, indices, mean, std, seed, y)` writes image indices[n] of x, transformed, into y[n]. x is
-[M, C, H, W] with any strides; y is dense, contiguous or channels last. `indices` (int64, in range), `mean` and `std`
-(float32 [C]) are contiguous, or None. `seed` is None if no draw is random. Every step computes in float32.
+[M, C, H, W] with any strides that keep a plane within MAX_EXTENT elements; y is dense, contiguous or channels last.
+`indices` (int64, in range), `mean` and `std` (float32 [C]) are contiguous, or None. `seed` is None if no draw is
+random. Every step computes in float32.
 
 Geometry, from an output pixel back to the input: flip, scale to the crop's size (pixel centres, clamped), add the
 crop's offset, then rotation . shift . shear . zoom about the input's centre, and the fill mode. The other steps follow
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 FILL_MODES = ("nearest", "constant", "reflect", "wrap")
 FILL_NEAREST, FILL_CONSTANT, FILL_REFLECT, FILL_WRAP = range(4)
-EDGE = 2.0**-10  # a point this close to the image is inside it, so that rounding never fills a border
+MAX_EXTENT = 2**30  # offsets within a plane are 32-bit
 LUMA = (0.2989, 0.587, 0.114)
 
 WARP = 1  # without it, the output's pixels are the input's
@@ -30,6 +31,7 @@ FILTER = 64
 CENTER = 128  # samplewise, after RESCALE
 SCALE = 256  # samplewise, only with CENTER; (x - mean) / std follows
 ERASE = 512
+REDUCING = SHIFT_CHANNELS | ADJUST_CONTRAST | CENTER  # these need the whole image
 STD_EPSILON = 1e-6
 
 # Each image's random numbers. Draw d of image n is made from word d % 4 of the stream's block n * DRAW_BLOCKS + d // 4,
@@ -43,7 +45,10 @@ DRAWS = 4 * DRAW_BLOCKS
 # The float32 table holds each draw's low, then its span, then its count; the constants; then lists of choices.
 # A draw's value is low + span * u, or, if it has a count, table[low + floor(count * u)].
 SPANS, COUNTS = DRAWS, 2 * DRAWS
-CVAL, LOWEST, HIGHEST, BLACK, RESCALE, ERASE_VALUE, CHOICES = range(3 * DRAWS, 3 * DRAWS + 7)
+CVAL, LOWEST, HIGHEST, BLACK, RESCALE, ERASE_VALUE, SLACK, CHOICES = range(3 * DRAWS, 3 * DRAWS + 8)
+# A point within SLACK of the image is inside it, and one within SLACK of a tie rounds up. Otherwise float32's
+# rounding errors would fill a border after a quarter turn, and pick pixels unevenly when resizing.
+SLACK_PER_PIXEL = 2.0**-20
 
 
 class Plan(NamedTuple):

@@ -1,13 +1,17 @@
-"""Batched image augmentation: one pass gathers, converts, warps, flips, adjusts colour, normalises and erases."""
+"""Batched image augmentation, MixUp and CutMix. Inputs that need a gradient take the plain-torch reference."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastreg.ops import dispatch
 from fastreg.ops.augment import reference
 from fastreg.ops.layout import memory_format
-from fastreg_kernels.augment import DRAWS, Plan
+from fastreg_kernels.augment import DRAWS, MAX_EXTENT, Plan
+
+_AUGMENTED = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
 
 
 class Stage(NamedTuple):
@@ -20,12 +24,85 @@ class Stage(NamedTuple):
     random: bool
 
 
+def _select(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = dispatch.FLOATS) -> str:
+    if x.requires_grad and torch.is_grad_enabled():
+        dispatch.allow_reference("the images need a gradient")
+        return "torch"
+    return dispatch.select(x, *others, dtypes=dtypes)
+
+
+def _allocate(x: Tensor, indices: Tensor | None, size: Sequence[int], dtype: torch.dtype, *_: Any) -> Tensor:
+    shape = ((x if indices is None else indices).shape[0], x.shape[1], *size)
+    return torch.empty(shape, dtype=dtype, device=x.device, memory_format=memory_format(x))
+
+
+def _augment(
+    x: Tensor,
+    indices: Tensor | None,
+    size: Sequence[int],
+    dtype: torch.dtype,
+    plan: Sequence[int],
+    table: Tensor,
+    mean: Tensor | None,
+    std: Tensor | None,
+    seed: Tensor | None,
+    backend: str,
+) -> Tensor:
+    y = _allocate(x, indices, size, dtype)
+    if (x.shape[2] - 1) * x.stride(2) + (x.shape[3] - 1) * x.stride(3) >= MAX_EXTENT:
+        x, indices = (x if indices is None else x[indices]).contiguous(), None
+    if y.numel():
+        dispatch.kernels(backend, "augment").augment(Plan(*plan), table, x, indices, mean, std, seed, y)
+    return y
+
+
+augment_op = torch.library.custom_op(
+    "fastreg::augment",
+    _augment,
+    mutates_args=(),
+    schema="(Tensor x, Tensor? indices, int[] size, ScalarType dtype, int[] plan, Tensor table, Tensor? mean, "
+    "Tensor? std, Tensor? seed, str backend) -> Tensor",
+)
+augment_op.register_fake(_allocate)
+
+
 def augment(
     stage: Stage, x: Tensor, indices: Tensor | None = None, mean: Tensor | None = None, std: Tensor | None = None
 ) -> Tensor:
     """Transform x, or x[indices]. The caller has checked the arguments."""
-    batch = x if indices is None else x.index_select(0, indices)
-    sample = torch.rand if stage.random else torch.zeros
-    uniforms = sample(batch.shape[0], DRAWS, dtype=stage.table.dtype, device=x.device)
-    y = reference.augment(stage.plan, stage.table, batch, mean, std, uniforms, stage.size)
-    return y.to(stage.dtype, memory_format=memory_format(x), copy=True)
+    backend = _select(x, indices, mean, std, dtypes=() if stage.dtype == torch.float64 else _AUGMENTED)
+    if backend == "torch":
+        batch = x if indices is None else x.index_select(0, indices)
+        sample = torch.rand if stage.random else torch.zeros
+        uniforms = sample(batch.shape[0], DRAWS, dtype=stage.table.dtype, device=x.device)
+        y = reference.augment(stage.plan, stage.table, batch, mean, std, uniforms, stage.size)
+        return y.to(stage.dtype).contiguous(memory_format=memory_format(x))
+    seed = dispatch.draw_seed(x) if stage.random else None
+    run = augment_op if torch.compiler.is_compiling() else _augment
+    return run(x, indices, stage.size, stage.dtype, list(stage.plan), stage.table, mean, std, seed, backend)
+
+
+def _allocate_mixed(x: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(x, memory_format=memory_format(x))
+
+
+def _mix(x: Tensor, weights: Tensor, boxes: Tensor, backend: str) -> Tensor:
+    y = _allocate_mixed(x)
+    if y.numel():
+        dense = x.contiguous(memory_format=memory_format(x))
+        dispatch.kernels(backend, "augment").mix(dense, weights.contiguous(), boxes.contiguous(), y)
+    return y
+
+
+mix_op = torch.library.custom_op(
+    "fastreg::mix", _mix, mutates_args=(), schema="(Tensor x, Tensor weights, Tensor boxes, str backend) -> Tensor"
+)
+mix_op.register_fake(_allocate_mixed)
+
+
+def mix(x: Tensor, weights: Tensor, boxes: Tensor) -> Tensor:
+    """Blend each image with the one before it, and paste on a box of that one: see `fastreg_kernels.augment`."""
+    backend = _select(x, weights, boxes)
+    if backend == "torch":
+        return reference.mix(x, weights, boxes).contiguous(memory_format=memory_format(x))
+    return (mix_op if torch.compiler.is_compiling() else _mix)(x, weights, boxes, backend)

@@ -22,19 +22,19 @@ def _axis(pixels: Tensor, crop: int, size: int, flip: Tensor, offset: Tensor) ->
     return ((pixels + 0.5) * (crop / count) - 0.5).clamp(0, crop - 1) + (offset - (size - 1) / 2)
 
 
-def _fold(position: Tensor, size: int, fill: int) -> tuple[Tensor, Tensor]:
+def _fold(position: Tensor, size: int, fill: int, slack: Tensor) -> tuple[Tensor, Tensor]:
     """The position inside the image that the fill mode reads, and whether it lay outside."""
-    outside = (position < -spec.EDGE) | (position > size - 1 + spec.EDGE)
+    outside = (position < -slack) | (position > size - 1 + slack)
     if fill == spec.FILL_REFLECT:
         position = size - 0.5 - ((position + 0.5).remainder(2 * size) - size).abs()
     elif fill == spec.FILL_WRAP:  # as in SciPy, and so in Keras, the first and the last pixel coincide
-        period = max(size - 1, 1)
-        wrapped = torch.where(position < 0, period - (-position).remainder(period), position.remainder(period))
+        period, nudge = max(size - 1, 1), torch.where(position < 0, -slack, slack)
+        wrapped = position - ((position + nudge) / period).floor() * period
         position = torch.where(outside, wrapped, position)
     return position.clamp(0, size - 1), outside
 
 
-def source_positions(plan: Plan, values: Tensor, source: tuple[int, int], size: tuple[int, int]) -> tuple[Tensor, ...]:
+def _source_positions(plan: Plan, values: Tensor, source: tuple[int, int], size: tuple[int, int]) -> tuple[Tensor, ...]:
     """The input row and column of each output pixel, each [N, 1, height, width], before the fill mode."""
     height, width = source
     rows, columns = (torch.arange(count, dtype=values.dtype, device=values.device) for count in size)
@@ -48,9 +48,9 @@ def source_positions(plan: Plan, values: Tensor, source: tuple[int, int], size: 
 
 def _warp(plan: Plan, table: Tensor, x: Tensor, values: Tensor, size: tuple[int, int]) -> Tensor:
     batch, channels, height, width = x.shape
-    rows, columns = source_positions(plan, values, (height, width), size)
-    rows, beyond_rows = _fold(rows, height, plan.fill)
-    columns, beyond_columns = _fold(columns, width, plan.fill)
+    rows, columns = _source_positions(plan, values, (height, width), size)
+    rows, beyond_rows = _fold(rows, height, plan.fill, table[spec.SLACK])
+    columns, beyond_columns = _fold(columns, width, plan.fill, table[spec.SLACK])
     pixels = x.flatten(2)
 
     def tap(row: Tensor, column: Tensor) -> Tensor:
@@ -58,12 +58,12 @@ def _warp(plan: Plan, table: Tensor, x: Tensor, values: Tensor, size: tuple[int,
         return pixels.gather(2, position.flatten(2).expand(-1, channels, -1)).view(batch, channels, *size)
 
     if plan.steps & spec.BILINEAR:
-        top, left = rows.floor(), columns.floor()
+        top, left = rows.floor().clamp(max=max(height - 2, 0)), columns.floor().clamp(max=max(width - 2, 0))
         upper = tap(top, left).lerp(tap(top, left + 1), columns - left)
         lower = tap(top + 1, left).lerp(tap(top + 1, left + 1), columns - left)
         y = upper.lerp(lower, rows - top)
     else:
-        y = tap(rows + 0.5, columns + 0.5)
+        y = tap(rows + (0.5 + table[spec.SLACK]), columns + (0.5 + table[spec.SLACK]))
     return torch.where(beyond_rows | beyond_columns, table[spec.CVAL], y) if plan.fill == spec.FILL_CONSTANT else y
 
 
@@ -128,3 +128,12 @@ def augment(
         columns = _erased(size[1], (area / ratio).sqrt(), values[spec.ERASE_X])
         x = torch.where((values[spec.ERASED] < 0) & rows & columns, table[spec.ERASE_VALUE], x)
     return x
+
+
+def mix(x: Tensor, weights: Tensor, boxes: Tensor) -> Tensor:
+    other, weights = x.roll(1, 0), weights[:, None, None, None]
+    top, bottom, left, right = boxes.T[..., None, None, None]
+    rows, columns = torch.arange(x.shape[2], device=x.device)[:, None], torch.arange(x.shape[3], device=x.device)
+    pasted = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
+    blended = torch.where(weights == 1, x, (x * weights + other * (1 - weights)).to(x.dtype))
+    return torch.where(pasted, other, blended)

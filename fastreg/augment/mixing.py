@@ -1,0 +1,86 @@
+"""MixUp and CutMix: each image of a batch is mixed with the one before it, and so is its label."""
+
+import torch
+from torch import Tensor
+
+from fastreg.augment import checks
+from fastreg.ops.augment import mix
+
+_OPTIONS = {
+    "num_classes": checks.number(1, whole=True),
+    "alpha": checks.positive,
+    "p": checks.probability,
+    "data_format": checks.data_format,
+}
+
+
+class _Mixer(torch.nn.Module):
+    def __init__(
+        self, num_classes: int, alpha: float = 1.0, p: float = 1.0, *, data_format: str = "channels_first"
+    ) -> None:
+        super().__init__()
+        self.num_classes, self.alpha, self.p, self.data_format = num_classes, alpha, p, data_format
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, _OPTIONS[name](name, value) if name in _OPTIONS else value)  # type: ignore[arg-type]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in _OPTIONS)
+
+    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mixed images and their [N, num_classes] class probabilities. In eval mode nothing is mixed.
+
+        `labels` are N class indices, or [N, num_classes] probabilities. uint8 images come back as float32.
+        """
+        x = checks.channels_first(images, self.data_format)
+        checks.image_shape(*x.shape[1:])
+        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+        targets = self._probabilities(labels, x, dtype)
+        x = x.float() if x.dtype == torch.uint8 else x
+        if self.training and self.p:
+            concentration = torch.full((x.shape[0], 2), self.alpha, dtype=dtype, device=x.device)
+            share = torch.distributions.Dirichlet(concentration, validate_args=False).sample()[:, 0]
+            if self.p < 1:
+                share = torch.where(torch.rand_like(share) < self.p, share, 1)
+            weights, boxes, share = self._parts(share, x.shape[2], x.shape[3])
+            x = mix(x, weights, boxes)
+            targets = targets.roll(1, 0).lerp(targets, share[:, None])
+        return checks.as_given(x, self.data_format), targets
+
+    def _parts(self, share: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        """From the share that each image should keep: its weight, the box to paste, and the share that it does keep."""
+        raise NotImplementedError
+
+    def _probabilities(self, labels: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if not isinstance(labels, Tensor):
+            raise TypeError(f"labels has to be a tensor, but got {type(labels).__name__}")
+        if labels.shape == (x.shape[0], self.num_classes):
+            return labels.to(x.device, dtype)
+        if labels.shape != x.shape[:1]:
+            shapes = f"[{x.shape[0]}] or [{x.shape[0]}, {self.num_classes}]"
+            raise ValueError(f"labels has to have shape {shapes}, but has {list(labels.shape)}")
+        classes = checks.positions("labels", labels, self.num_classes, x.device)
+        return x.new_zeros(x.shape[0], self.num_classes, dtype=dtype).scatter_(1, classes[:, None], 1)
+
+
+class MixUp(_Mixer):
+    """With probability p, blends an image with another, by a weight from Beta(alpha, alpha) (Zhang et al. 2018)."""
+
+    def _parts(self, share: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        return share, share.new_zeros(share.shape[0], 4, dtype=torch.int32), share
+
+
+class CutMix(_Mixer):
+    """With probability p, pastes a box of another image on an image (Yun et al. 2019).
+
+    The box's share of the area is drawn from Beta(alpha, alpha) and its centre is uniform. The labels are mixed by the
+    area that remains of it inside the image.
+    """
+
+    def _parts(self, share: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        centres = torch.rand(share.shape[0], 2, 1, dtype=share.dtype, device=share.device)
+        reach = (1 - share).sqrt()[:, None, None] / 2
+        edges = torch.cat((centres - reach, centres + reach), 2).clamp_(0, 1)
+        boxes = torch.cat((edges[:, 0] * height, edges[:, 1] * width), 1).round_().int()
+        top, bottom, left, right = boxes.unbind(1)
+        return torch.ones_like(share), boxes, 1 - ((bottom - top) * (right - left)).to(share) / (height * width)
