@@ -13,20 +13,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastreg.ops import dispatch
-from fastreg.ops.dropout import _writable
+from fastreg.ops.dropout import _writable, perturb
 from fastreg.ops.layout import dense_strides, with_strides
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import terms
 
+# Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch.
+_KERNEL_BYTES = 8 << 20
+# From this many decisions it still draws them with the dropout kernel, as torch's Bernoulli sampler is slow.
+_KERNEL_DECISIONS = 2048
+
+
+def _decision_shape(x: Tensor, axes: int) -> list[int]:
+    return [*x.shape[:axes], *[1] * (x.dim() - axes)]
+
 
 def features_reference(x: Tensor, axes: int, kind: str, p: float, inplace: bool) -> Tensor:
-    """The same distribution in plain torch, from torch's own random numbers."""
-    batch = x if axes == 2 else x.unsqueeze(0)
-    if inplace:
-        (torch.feature_dropout_ if kind == "dropout" else torch.feature_alpha_dropout_)(batch, p, True)
-        return x
-    y = (torch.feature_dropout if kind == "dropout" else torch.feature_alpha_dropout)(batch, p, True)
-    return y if axes == 2 else y.squeeze(0)
+    """The same distribution in plain torch, from torch's own random numbers. One axis goes only with "dropout"."""
+    if kind == "alpha_dropout":
+        return (torch.feature_alpha_dropout_ if inplace else torch.feature_alpha_dropout)(x, p, True)
+    if axes == 2:
+        return (torch.feature_dropout_ if inplace else torch.feature_dropout)(x, p, True)
+    factors = x.new_empty(_decision_shape(x, 1)).bernoulli_(1 - p).div_(1 - p or 1)
+    return x.mul_(factors) if inplace else x * factors
 
 
 def _corner_rate(p: float, height: int, width: int, block: int) -> float:
@@ -162,6 +171,11 @@ def _apply(x: Tensor, strides: Sequence[int], inplace: bool, *arguments: Any) ->
 
 def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = False) -> Tensor:
     """Dropout or alpha dropout with a decision for each index into x's first one or two axes."""
+    if x.numel() * x.element_size() < _KERNEL_BYTES and not dispatch.forced():
+        if kind != "dropout" or math.prod(x.shape[:axes]) < _KERNEL_DECISIONS:
+            return features_reference(x, axes, kind, p, inplace)
+        factors = perturb(x.new_ones(_decision_shape(x, axes)), kind, p)
+        return x.mul_(factors) if inplace else x * factors
     backend = dispatch.select(x)
     if backend == "torch" or x.numel() == 0:
         return features_reference(x, axes, kind, p, inplace)

@@ -167,7 +167,25 @@ def test_the_reference_in_place():
     x = torch.ones(50, 3)
     with fastreg.backend("torch"):
         assert F.dropout1d(x, 0.5, inplace=True) is x
-    assert x.unique(dim=0).tolist() == [[0] * 3, [2] * 3]
+        assert x.unique(dim=0).tolist() == [[0] * 3, [2] * 3]
+        assert not F.drop_path(x, 1).any()
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 2, 2), (8, 16, 128, 128)], ids=["many channels", "many bytes"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_auto_uses_the_stream_unless_the_input_is_small(shape, inplace):
+    x = torch.ones(shape)
+    with fastreg.backend("auto"):
+        y = seeded(F.dropout2d, x, 0.5, inplace=inplace)
+    assert (y is x) == inplace
+    with fastreg.backend("numba"):
+        assert torch.equal(y, seeded(F.dropout2d, torch.ones(shape), 0.5))
+
+
+def test_an_output_large_enough_to_bypass_the_caches():
+    x = torch.randn(5, 9, 217, 217)
+    with fastreg.backend("numba"):
+        assert torch.equal(seeded(F.dropout2d, x, 0.5), x * 2 * stream_mask((5, 9, 1, 1), 0.5, "cpu"))
 
 
 def test_extremes(device):

@@ -103,6 +103,12 @@ class Buffer:
         name, arguments = f"masked.store.{simd.type_suffix(raw.type)}.p0", [raw, pointer, I32(1), mask.ir]
         _branch_on_full(mask, plain, lambda: simd.call_llvm(name, ir.VoidType(), arguments))
 
+    def stream(self, index: Any, value: Value) -> None:
+        """Store an aligned vector past the caches, without first reading its line. End with `finish_streaming`."""
+        raw = self._encode(value)
+        store = simd.builder.store(raw, self._pointer(index, raw.type), align=raw.type.count * self.dtype.itemsize)
+        store.set_metadata("nontemporal", simd.builder.module.add_metadata([I32(1)]))
+
     def gather(self, indices: Value, mask: Value | None = None) -> Value:
         """Load each lane from its own index."""
         lanes = indices.ir.type.count
@@ -116,6 +122,12 @@ class Buffer:
     def prefetch(self, index: Any) -> None:
         """Start to fetch a cache line. The index may lie outside the tensor."""
         simd.call_llvm("prefetch.p0", ir.VoidType(), [self._pointer(index, I8), I32(0), I32(3), I32(1)])
+
+
+def finish_streaming() -> None:
+    """Make this thread's streamed stores visible to the others."""
+    if target.IS_X86:
+        simd.call_llvm("x86.sse.sfence", ir.VoidType(), [])
 
 
 def stack_buffer(dtype: torch.dtype, length: int) -> Buffer:

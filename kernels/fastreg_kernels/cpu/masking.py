@@ -5,17 +5,33 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastreg_kernels.cpu import philox
+from fastreg_kernels.cpu.buffer import finish_streaming
 from fastreg_kernels.cpu.dropout import perturbed
 from fastreg_kernels.cpu.pages import prefer_huge_pages
 from fastreg_kernels.cpu.philox import MASK_SPAN
 from fastreg_kernels.cpu.runtime import Body, kernel
-from fastreg_kernels.cpu.simd import BOOL, F64, I16, I64, LANES, Value, call_llvm, first_lanes, maximum
+from fastreg_kernels.cpu.simd import (
+    BOOL,
+    F64,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Value,
+    call_llvm,
+    first_lanes,
+    maximum,
+    splat,
+    where,
+)
 from fastreg_kernels.cpu.staging import staged
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import Terms
 
 _TASK = 4096  # elements
 _GRAIN = 32768  # elements per thread
+_AHEAD = 1024  # elements to prefetch by
+_STREAMED_BYTES = 8 << 20  # from here an input and its output overflow a thread's share of the last cache
 
 
 class _Axes(NamedTuple):
@@ -92,33 +108,57 @@ def draw_blocks(kept: Tensor, block: int, threshold: int, seed: Tensor) -> Tenso
 
 
 @kernel
-def _apply(kind: str, by_runs: bool) -> Body:
+def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
     @staged
     def final_scale(a: Any) -> Value:
         return a.terms.scale if a.survivors is None else a.size.to(F64) / maximum(a.survivors[0], 1)
 
-    def vector(a: Any, scale: Value, i: Value, byte: Value, mask: Value | None) -> None:
-        kept = a.kept[byte] if by_runs else a.kept.load(byte + i, mask)
+    @staged
+    def locate(a: Any, segment: Value) -> tuple[Value, Value]:
+        """Where the segment stops; and a run's byte, or how far a row's bytes lie from its elements."""
+        return (segment + 1) * a.segment, segment if by_runs else (segment // a.repeat - segment) * a.segment
+
+    def decisions(a: Any, i: Value, byte: Value, lanes: Value) -> Value:
+        return splat(a.kept[byte], I32) != 0 if by_runs else a.kept.load(byte + i, lanes) != 0
+
+    opening = staged(lambda a, i, byte, stop: decisions(a, i, byte, first_lanes(stop - i)))
+
+    @staged
+    def continued(kept: Value, a: Any, i: Value, byte: Value, stop: Value) -> Value:
+        lanes = first_lanes(stop - i) & ~first_lanes(stop - a.segment - i)
+        return where(lanes, decisions(a, i, byte, lanes), kept)
+
+    def masked(a: Any, scale: Value, kept: Value, i: Value, lanes: Value | None = None) -> Value:
         terms = Terms(scale, 0, a.terms.kept_shift, a.terms.dropped_shift)  # type: ignore[arg-type]
-        a.y.store(i, perturbed(kind, terms, a.x.load(i, mask), kept != 0), mask)
+        return perturbed(kind, terms, a.x.load(i, lanes), kept)
 
-    whole = staged(lambda a, scale, i, byte: vector(a, scale, i, byte, None))
-    last = staged(lambda a, scale, i, byte, stop: vector(a, scale, i, byte, first_lanes(stop - i)))
+    @staged
+    def whole(a: Any, scale: Value, kept: Value, i: Value) -> None:
+        a.x.prefetch(i + _AHEAD)
+        (a.y.stream if streaming else a.y.store)(i, masked(a, scale, kept, i))
 
+    @staged
+    def last(a: Any, scale: Value, kept: Value, i: Value) -> None:
+        lanes = first_lanes(a.size - i)
+        a.y.store(i, masked(a, scale, kept, i, lanes), lanes)
+
+    finish = staged(finish_streaming)
+
+    # Vectors stay aligned whatever the segments' length, so one may take its decisions from several.
     def body(begin: int, end: int, a: Any) -> None:
-        scale = final_scale(a)
-        i, stop = begin * _TASK, min(end * _TASK, a.size)
-        segment = i // a.segment
-        while i < stop:
-            byte = segment if by_runs else (segment // a.repeat - segment) * a.segment
-            segment += 1
-            segment_stop = min(segment * a.segment, stop)
-            while i + LANES <= segment_stop:
-                whole(a, scale, i, byte)
-                i += LANES
-            if i < segment_stop:
-                last(a, scale, i, byte, segment_stop)
-            i = segment_stop
+        scale, segment = final_scale(a), begin * _TASK // a.segment
+        stop, byte = locate(a, segment)
+        for i in range(begin * _TASK, min(end * _TASK, a.size), LANES):
+            kept = opening(a, i, byte, stop)
+            while stop < min(i + LANES, a.size):
+                segment += 1
+                stop, byte = locate(a, segment)
+                kept = continued(kept, a, i, byte, stop)
+            if i + LANES <= a.size:
+                whole(a, scale, kept, i)
+            else:
+                last(a, scale, kept, i)
+        finish()
 
     return body
 
@@ -130,6 +170,7 @@ def apply(
     if y is not x:
         prefer_huge_pages(y)
     size = x.numel()
-    _apply(kind, sharing.by_runs).bind(
+    streaming = y is not x and y.nbytes >= _STREAMED_BYTES and y.data_ptr() % (LANES * y.itemsize) == 0
+    _apply(kind, sharing.by_runs, streaming).bind(
         x=x, y=y, kept=kept, survivors=survivors, terms=terms, size=size, segment=sharing.segment, repeat=sharing.repeat
     ).run(-(-size // _TASK), _GRAIN // _TASK)
