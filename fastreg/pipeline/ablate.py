@@ -7,7 +7,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Column, Table
 
-from fastreg.pipeline import ablation, data, display, folder, plots, processes, settings
+from fastreg.pipeline import ablation, allocator, data, display, folder, plots, processes, settings
 from fastreg.pipeline.errors import PipelineError
 from fastreg.pipeline.trainer import Diverged, Record, Trainer
 
@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if plain.data == "sample":
         console.print(display.SAMPLE_NOTICE)
 
+    allocator.keep_freed_memory()
     place = folder.RunFolder(arguments.out or folder.new_default("ablate"))
     runs: dict[str, list[Record]] = {name: [] for name in ablation.VARIANTS}
     with place.claim():

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 
 import fastreg
-from fastreg.pipeline import data, display, folder, plots, processes, settings
+from fastreg.pipeline import allocator, data, display, folder, plots, processes, settings
 from fastreg.pipeline.errors import PipelineError
 from fastreg.pipeline.folder import RunFolder
 from fastreg.pipeline.trainer import Diverged, Record, Trainer
@@ -103,6 +103,7 @@ def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
 
     if chosen.data == "sample":
         console.print(display.SAMPLE_NOTICE)
+    allocator.keep_freed_memory()
     trainer = Trainer(chosen, dataset, group)
     console.print(
         f"Training the {chosen.recipe} recipe on {len(trainer.train.labels):,} images, with {chosen.impl} layers "
