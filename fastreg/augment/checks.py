@@ -178,9 +178,8 @@ def image_shape(channels: int, height: int, width: int) -> None:
 
 def positions(name: str, values: Any, count: int, device: torch.device) -> Tensor:
     """A contiguous int64 vector on the device, with every value in [0, count)."""
-    if not isinstance(values, Tensor):
-        values = torch.as_tensor(values, dtype=torch.int64 if isinstance(values, list) and not values else None)
-    if values.dtype not in _INDEX_DTYPES:
+    values = values if isinstance(values, Tensor) else torch.tensor(values)
+    if values.dtype not in _INDEX_DTYPES and values.numel():
         raise TypeError(f"{name} has to hold integers, but is {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} has to be 1-D, but has shape {list(values.shape)}")

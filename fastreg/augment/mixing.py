@@ -1,5 +1,7 @@
 """MixUp and CutMix: each image of a batch is mixed with the one before it, and so is its label."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,14 +17,16 @@ _OPTIONS = {
 
 
 class _Mixer(torch.nn.Module):
+    _cuts: bool
+
     def __init__(
         self, num_classes: int, alpha: float = 1.0, p: float = 1.0, *, data_format: str = "channels_first"
     ) -> None:
         super().__init__()
         self.num_classes, self.alpha, self.p, self.data_format = num_classes, alpha, p, data_format
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, _OPTIONS[name](name, value) if name in _OPTIONS else value)  # type: ignore[arg-type]
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _OPTIONS[name](name, value) if name in _OPTIONS else value)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in _OPTIONS)
@@ -39,17 +43,12 @@ class _Mixer(torch.nn.Module):
         x = x.float() if x.dtype == torch.uint8 else x
         if self.training and self.p:
             concentration = torch.full((x.shape[0], 2), self.alpha, dtype=dtype, device=x.device)
-            share = torch.distributions.Dirichlet(concentration, validate_args=False).sample()[:, 0]
+            shares = torch._sample_dirichlet(concentration)[:, 0]  # Beta's sampler, without the distribution's overhead
             if self.p < 1:
-                share = torch.where(torch.rand_like(share) < self.p, share, 1)
-            weights, boxes, share = self._parts(share, x.shape[2], x.shape[3])
-            x = mix(x, weights, boxes)
-            targets = targets.roll(1, 0).lerp(targets, share[:, None])
+                shares = torch.where(torch.rand_like(shares) < self.p, shares, 1)
+            x, kept = mix(x, shares, torch.rand_like(concentration) if self._cuts else None)
+            targets = targets.roll(1, 0).lerp(targets, kept[:, None])
         return checks.as_given(x, self.data_format), targets
-
-    def _parts(self, share: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
-        """From the share that each image should keep: its weight, the box to paste, and the share that it does keep."""
-        raise NotImplementedError
 
     def _probabilities(self, labels: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
         if not isinstance(labels, Tensor):
@@ -66,8 +65,7 @@ class _Mixer(torch.nn.Module):
 class MixUp(_Mixer):
     """With probability p, blends an image with another, by a weight from Beta(alpha, alpha) (Zhang et al. 2018)."""
 
-    def _parts(self, share: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
-        return share, share.new_zeros(share.shape[0], 4, dtype=torch.int32), share
+    _cuts = False
 
 
 class CutMix(_Mixer):
@@ -77,10 +75,4 @@ class CutMix(_Mixer):
     area that remains of it inside the image.
     """
 
-    def _parts(self, share: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
-        centres = torch.rand(share.shape[0], 2, 1, dtype=share.dtype, device=share.device)
-        reach = (1 - share).sqrt()[:, None, None] / 2
-        edges = torch.cat((centres - reach, centres + reach), 2).clamp_(0, 1)
-        boxes = torch.cat((edges[:, 0] * height, edges[:, 1] * width), 1).round_().int()
-        top, bottom, left, right = boxes.unbind(1)
-        return torch.ones_like(share), boxes, 1 - ((bottom - top) * (right - left)).to(share) / (height * width)
+    _cuts = True

@@ -9,8 +9,10 @@ Geometry, from an output pixel back to the input: flip, scale to the crop's size
 crop's offset, then rotation . shift . shear . zoom about the input's centre, and the fill mode. The other steps follow
 in the order of their flags below.
 
-`mix(x, weights, boxes, y)` writes into y[n] image n - 1 of x inside boxes[n] (int32 top, bottom, left, right), and
-weights[n] * x[n] + (1 - weights[n]) * x[n - 1] outside it; a weight of 1 copies. x and y are dense in one layout.
+`mix(x, shares, centres, y, kept)` mixes image n of x with image n - 1 into y[n], and writes the share that it keeps to
+kept[n]. Without `centres` it blends them by shares[n]; a share of 1 copies. With them it pastes a box about centres[n]
+(row and column, as fractions), whose sides are sqrt(1 - shares[n]) of the image's, clipped and rounded to pixels.
+x and y are dense in one layout. The rest are contiguous, and float64 if x is, or else float32.
 """
 
 from collections.abc import Mapping, Sequence

@@ -30,9 +30,9 @@ def test_geometry(device, fill_mode, order):
         (torch.uint8, torch.contiguous_format, None),
         (torch.uint8, LAST, None),
         (torch.float32, torch.contiguous_format, None),
-        (torch.float32, LAST, torch.bfloat16),
+        (torch.float32, LAST, None),
         (torch.bfloat16, LAST, torch.float16),
-        (torch.float16, torch.contiguous_format, None),
+        (torch.float16, torch.contiguous_format, torch.bfloat16),
     ],
 )
 def test_dtypes_and_layouts(device, dtype, layout, output):

@@ -9,16 +9,18 @@ from fastreg.ops.augment import mix, reference
 from tests.support import DTYPES, LAYOUTS, assert_matches
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_kernel(device, dtype, layout):
+@pytest.mark.parametrize("cut", [False, True], ids=["blend", "cut"])
+@pytest.mark.parametrize(("dtype", "layout"), [*zip(DTYPES, LAYOUTS * 2, strict=True)])
+def test_kernel(device, dtype, layout, cut):
     x = torch.randn(4, 3, 9, 21).to(device, dtype, memory_format=layout)[..., : 20 if dtype == torch.float32 else 21]
-    x[1, 0, 0, 0] = math.inf  # image 2 has a weight of 1, so it takes nothing from here
-    weights = torch.tensor([0.3, 1, 1, 0.8], dtype=torch.promote_types(dtype, torch.float32), device=device)
-    boxes = torch.tensor([[0, 0, 0, 0], [3, 3, 0, 9], [2, 9, 1, 20], [0, 1, 5, 6]], dtype=torch.int32, device=device)
-    y = mix(x, weights, boxes)
+    x[1, 0, 0, 0] = math.inf  # image 2 has a share of 1, so it takes nothing from here
+    draws = torch.tensor([[0.3, 0.5, 0.4], [0.6, 0.02, 0.97], [1, 0, 0], [0, 0.61, 0.52]], device=device)
+    draws = draws.to(torch.promote_types(dtype, torch.float32))
+    y, kept = mix(x, draws[:, 0], draws[:, 1:] if cut else None)
     assert y.dtype == dtype and y.is_contiguous(memory_format=layout) and y[2].isfinite().all()
-    assert_matches(y, reference.mix(x.double(), weights.double(), boxes))
+    expected = reference.mix(x.double(), draws[:, 0].double(), draws[:, 1:].double() if cut else None)
+    assert_matches(y, expected[0])
+    assert_matches(kept, expected[1])
 
 
 @pytest.mark.parametrize("gradient", [False, True], ids=["kernel", "reference"])

@@ -70,8 +70,9 @@ def augment(
     stage: Stage, x: Tensor, indices: Tensor | None = None, mean: Tensor | None = None, std: Tensor | None = None
 ) -> Tensor:
     """Transform x, or x[indices]. The caller has checked the arguments."""
-    backend = _select(x, indices, mean, std, dtypes=() if stage.dtype == torch.float64 else _AUGMENTED)
-    if backend == "torch":
+    if stage.table.dtype == torch.float64:
+        dispatch.allow_reference("there is no kernel for float64")
+    if stage.table.dtype == torch.float64 or (backend := _select(x, indices, mean, std, dtypes=_AUGMENTED)) == "torch":
         batch = x if indices is None else x.index_select(0, indices)
         sample = torch.rand if stage.random else torch.zeros
         uniforms = sample(batch.shape[0], DRAWS, dtype=stage.table.dtype, device=x.device)
@@ -82,27 +83,31 @@ def augment(
     return run(x, indices, stage.size, stage.dtype, list(stage.plan), stage.table, mean, std, seed, backend)
 
 
-def _allocate_mixed(x: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(x, memory_format=memory_format(x))
+def _allocate_mixed(x: Tensor, shares: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x, memory_format=memory_format(x)), shares.new_empty(shares.shape)
 
 
-def _mix(x: Tensor, weights: Tensor, boxes: Tensor, backend: str) -> Tensor:
-    y = _allocate_mixed(x)
+def _mix(x: Tensor, shares: Tensor, centres: Tensor | None, backend: str) -> tuple[Tensor, Tensor]:
+    y, kept = _allocate_mixed(x, shares)
     if y.numel():
-        dense = x.contiguous(memory_format=memory_format(x))
-        dispatch.kernels(backend, "augment").mix(dense, weights.contiguous(), boxes.contiguous(), y)
-    return y
+        x, centres = x.contiguous(memory_format=memory_format(x)), None if centres is None else centres.contiguous()
+        dispatch.kernels(backend, "augment").mix(x, shares.contiguous(), centres, y, kept)
+    return y, kept
 
 
 mix_op = torch.library.custom_op(
-    "fastreg::mix", _mix, mutates_args=(), schema="(Tensor x, Tensor weights, Tensor boxes, str backend) -> Tensor"
+    "fastreg::mix",
+    _mix,
+    mutates_args=(),
+    schema="(Tensor x, Tensor shares, Tensor? centres, str backend) -> (Tensor, Tensor)",
 )
 mix_op.register_fake(_allocate_mixed)
 
 
-def mix(x: Tensor, weights: Tensor, boxes: Tensor) -> Tensor:
-    """Blend each image with the one before it, and paste on a box of that one: see `fastreg_kernels.augment`."""
-    backend = _select(x, weights, boxes)
+def mix(x: Tensor, shares: Tensor, centres: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each image mixed with the one before it, and the share of itself that it keeps: see `fastreg_kernels.augment`."""
+    backend = _select(x, shares, centres)
     if backend == "torch":
-        return reference.mix(x, weights, boxes).contiguous(memory_format=memory_format(x))
-    return (mix_op if torch.compiler.is_compiling() else _mix)(x, weights, boxes, backend)
+        y, kept = reference.mix(x, shares, centres)
+        return y.contiguous(memory_format=memory_format(x)), kept
+    return (mix_op if torch.compiler.is_compiling() else _mix)(x, shares, centres, backend)

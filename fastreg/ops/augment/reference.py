@@ -130,10 +130,16 @@ def augment(
     return x
 
 
-def mix(x: Tensor, weights: Tensor, boxes: Tensor) -> Tensor:
-    other, weights = x.roll(1, 0), weights[:, None, None, None]
-    top, bottom, left, right = boxes.T[..., None, None, None]
-    rows, columns = torch.arange(x.shape[2], device=x.device)[:, None], torch.arange(x.shape[3], device=x.device)
-    pasted = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
-    blended = torch.where(weights == 1, x, (x * weights + other * (1 - weights)).to(x.dtype))
-    return torch.where(pasted, other, blended)
+def mix(x: Tensor, shares: Tensor, centres: Tensor | None) -> tuple[Tensor, Tensor]:
+    other, share = x.roll(1, 0), shares[:, None, None, None]
+    if centres is None:
+        return torch.where(share == 1, x, (x * share + other * (1 - share)).to(x.dtype)), shares
+
+    def covered(centre: Tensor, count: int) -> Tensor:
+        first, last = (((centre + side * (1 - share).sqrt()) * count + 0.5).floor() for side in (-0.5, 0.5))
+        pixels = torch.arange(count, device=x.device)
+        return (pixels >= first) & (pixels < last)
+
+    row, column = centres.T[..., None, None, None]
+    pasted = covered(row, x.shape[2]).mT & covered(column, x.shape[3])
+    return torch.where(pasted, other, x), 1 - pasted.mean((1, 2, 3), dtype=shares.dtype)

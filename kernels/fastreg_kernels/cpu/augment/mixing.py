@@ -1,63 +1,73 @@
-"""MixUp and CutMix: each image is blended with the one before it, and a box of that one is pasted on."""
+"""MixUp and CutMix: each image is blended with the one before it, or has a box of that one pasted on."""
 
 from typing import Any
 
 from torch import Tensor
 
+from fastreg_kernels.cpu.augment.geometry import clamp
 from fastreg_kernels.cpu.pages import prefer_huge_pages
 from fastreg_kernels.cpu.runtime import Body, kernel
-from fastreg_kernels.cpu.simd import LANES, Value, first_lanes, fma, splat
+from fastreg_kernels.cpu.simd import I64, LANES, Value, call, first_lanes, fma, splat
 from fastreg_kernels.cpu.staging import staged
 
 _VALUES_PER_THREAD = 32768
 
 
+@staged
+def _blend(a: Any, own: Value, other: Value, i: Value, end: Value, weight: Value) -> None:
+    mask = first_lanes(end - i)
+    x, weight = a.x.load(own + i, mask), splat(weight, a.x.element)
+    a.y.store(own + i, fma(x, weight, a.x.load(other + i, mask) * (1 - weight)), mask)
+
+
+@staged
+def _copy(a: Any, target: Value, source: Value, i: Value, end: Value) -> None:
+    mask = first_lanes(end - i)
+    a.y.store(target + i, a.x.load(source + i, mask), mask)
+
+
+@staged
+def _box(a: Any, n: Value) -> tuple[Value, ...]:
+    reach = call("sqrt", 1 - a.shares[n]) * 0.5
+    edges = [
+        (a.centres[2 * n + axis] + side, size)
+        for axis, size in enumerate((a.height, a.width))
+        for side in (-reach, reach)
+    ]
+    return tuple((clamp(edge, 0, 1) * size + 0.5).to(I64) for edge, size in edges)
+
+
 @kernel
-def _mix() -> Body:
-    @staged
-    def blend(a: Any, own: Value, other: Value, i: Value, length: Value, weight: Value) -> None:
-        mask = first_lanes(length - i)
-        x, weight = a.x.load(own + i, mask), splat(weight, a.x.element)
-        a.y.store(own + i, fma(x, weight, a.x.load(other + i, mask) * (1 - weight)), mask)
-
-    @staged
-    def copy(a: Any, target: Value, source: Value, i: Value, length: Value) -> None:
-        mask = first_lanes(length - i)
-        a.y.store(target + i, a.x.load(source + i, mask), mask)
-
+def _mix(cut: bool) -> Body:
     def body(begin: int, end: int, a: Any) -> None:
-        size = a.height * a.row
+        row_size = a.width * a.depth
+        size = a.height * row_size
         for task in range(begin, end):
             n = task // a.planes
             own, other = task * size, (task - a.planes if n else task + (a.images - 1) * a.planes) * size
-            weight = a.weights[n]
-            if weight == 1:
+            share = a.shares[n]
+            if cut or share == 1:
                 for i in range(0, size, LANES):
-                    copy(a, own, own, i, size)
+                    _copy(a, own, own, i, size)
             else:
                 for i in range(0, size, LANES):
-                    blend(a, own, other, i, size, weight)
-            left, right = a.boxes[4 * n + 2] * a.depth, a.boxes[4 * n + 3] * a.depth
-            for row in range(a.boxes[4 * n], a.boxes[4 * n + 1]):
-                for i in range(left, right, LANES):
-                    copy(a, own + row * a.row, other + row * a.row, i, right)
+                    _blend(a, own, other, i, size, share)
+            if cut:
+                top, bottom, left, right = _box(a, n)
+                share = 1 - (bottom - top) * (right - left) / (a.height * a.width)
+                for row in range(top, bottom):
+                    for i in range(left * a.depth, right * a.depth, LANES):
+                        _copy(a, own + row * row_size, other + row * row_size, i, right * a.depth)
+            if task == n * a.planes:
+                a.kept[n] = share
 
     return body
 
 
-def mix(x: Tensor, weights: Tensor, boxes: Tensor, y: Tensor) -> None:
+def mix(x: Tensor, shares: Tensor, centres: Tensor | None, y: Tensor, kept: Tensor) -> None:
     images, channels, height, width = x.shape
     planes, depth = (channels, 1) if x.is_contiguous() else (1, channels)
+    sizes = {"images": images, "planes": planes, "height": height, "width": width, "depth": depth}
     prefer_huge_pages(y)
-    launch = _mix().bind(
-        x=x,
-        y=y,
-        weights=weights,
-        boxes=boxes,
-        images=images,
-        planes=planes,
-        height=height,
-        row=width * depth,
-        depth=depth,
-    )
+    launch = _mix(centres is not None).bind(x=x, shares=shares, centres=centres, y=y, kept=kept, **sizes)
     launch.run(images * planes, -(-_VALUES_PER_THREAD // (height * width * depth)))

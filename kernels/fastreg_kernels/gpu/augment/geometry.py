@@ -24,6 +24,16 @@ class Affine(NamedTuple):
     origin: tl.tensor
 
 
+class Image(NamedTuple):
+    x: tl.tensor
+    channels: tl.tensor
+    channel_stride: tl.tensor
+    rows: Axis
+    columns: Axis
+    maps: tuple
+    table: tl.tensor
+
+
 class Taps(NamedTuple):
     offsets: tl.tensor  # of the nearest pixel, or of the first of four
     down: tl.tensor  # the weight of the lower two
@@ -102,7 +112,7 @@ def _split(at: tl.tensor, axis: Axis, slack: tl.tensor, STEPS: tl.constexpr, FIL
 
 
 @device_function
-def locate(image: tuple, pixels: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr) -> Taps:
+def locate(image: Image, pixels: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr) -> Taps:
     rows, columns = image.rows, image.columns
     row = pixels // columns.output
     column = pixels - row * columns.output
@@ -120,7 +130,7 @@ def locate(image: tuple, pixels: tl.tensor, STEPS: tl.constexpr, FILL: tl.conste
 
 
 @device_function
-def sample(image: tuple, taps: Taps, channel: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr) -> tl.tensor:
+def sample(image: Image, taps: Taps, channel: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr) -> tl.tensor:
     first = image.x + channel * image.channel_stride + taps.offsets
     x = tl.load(first).to(tl.float32)
     if STEPS & spec.BILINEAR:

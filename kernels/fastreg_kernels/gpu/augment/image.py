@@ -14,23 +14,13 @@ from fastreg_kernels import augment as spec
 from fastreg_kernels.augment import Plan
 from fastreg_kernels.gpu import tuning
 from fastreg_kernels.gpu.augment import geometry
-from fastreg_kernels.gpu.augment.geometry import Axis, drawn
+from fastreg_kernels.gpu.augment.geometry import Axis, Image, Taps, drawn
 from fastreg_kernels.gpu.launch import Kernel, device_function, hardware
 
 _PIXELS_PER_THREAD = 2
 _RED, _GREEN, _BLUE = map(tl.constexpr, spec.LUMA)
 # Triton's disk cache does not see a module's attributes change, so the kernel takes a checksum of those that it reads.
 _CONTRACT = zlib.crc32(repr([item for item in vars(spec).items() if item[0].isupper()]).encode())
-
-
-class Image(NamedTuple):
-    x: tl.tensor
-    channels: tl.tensor
-    channel_stride: tl.tensor
-    rows: Axis
-    columns: Axis
-    maps: tuple
-    table: tl.tensor
 
 
 class Colour(NamedTuple):
@@ -56,7 +46,7 @@ def _blend(x: tl.tensor, pivot: tl.tensor, factor: tl.tensor, table: tl.tensor) 
 
 @device_function
 def _toned(
-    image: Image, colour: Colour, taps: tuple, channel: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr
+    image: Image, colour: Colour, taps: Taps, channel: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr
 ) -> tl.tensor:
     x = geometry.sample(image, taps, channel, STEPS, FILL)
     if STEPS & spec.SHIFT_CHANNELS:
@@ -70,7 +60,7 @@ def _toned(
 
 @device_function
 def _coloured(
-    image: Image, colour: Colour, taps: tuple, channel: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr
+    image: Image, colour: Colour, taps: Taps, channel: tl.tensor, STEPS: tl.constexpr, FILL: tl.constexpr
 ) -> tl.tensor:
     """A channel after all the colour steps. Over three unrolled channels, the compiler shares the gray value."""
     x = _toned(image, colour, taps, channel, STEPS, FILL)

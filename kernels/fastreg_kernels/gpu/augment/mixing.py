@@ -1,18 +1,25 @@
-"""MixUp and CutMix: each image is blended with the one before it, and a box of that one is pasted on."""
+"""MixUp and CutMix: each image is blended with the one before it, or has a box of that one pasted on."""
 
 import triton.language as tl
 from torch import Tensor
 
 from fastreg_kernels.gpu import tuning
-from fastreg_kernels.gpu.launch import VECTOR_BYTES, Kernel, hardware, widened
+from fastreg_kernels.gpu.launch import VECTOR_BYTES, Kernel, device_function, hardware, widened
+
+
+@device_function
+def _edges(centre: tl.tensor, reach: tl.tensor, size: tl.tensor) -> tuple:
+    first, last = tl.maximum(centre - reach, 0.0), tl.minimum(centre + reach, 1.0)
+    return (first * size + 0.5).to(tl.int32), (last * size + 0.5).to(tl.int32)
 
 
 @Kernel
 def fastreg_mix(
     x: tl.tensor,
+    shares: tl.tensor,
+    centres: tl.tensor,
     y: tl.tensor,
-    weights: tl.tensor,
-    boxes: tl.tensor,
+    kept: tl.tensor,
     images: tl.int32,
     vectors: tl.int32,
     height: tl.int32,
@@ -23,27 +30,30 @@ def fastreg_mix(
 ) -> None:
     size = vectors * VECTOR  # written so, the compiler knows that each image starts on a vector
     blocks = (size + BLOCK - 1) // BLOCK
-    n, offsets = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside, weight = offsets < size, tl.load(weights + n)
-    top, bottom = tl.load(boxes + 4 * n), tl.load(boxes + 4 * n + 1)
-    own = widened(tl.load(x + n * size + offsets, inside))
-    if (weight != 1) | (top < bottom):
-        other = widened(tl.load(x + tl.where(n == 0, images - 1, n - 1) * size + offsets, inside))
-        own = tl.where(weight == 1, own, own * weight + other * (1 - weight))
-        if top < bottom:
-            row, at = offsets // (width * depth) % height, offsets % (width * depth)
-            left, right = tl.load(boxes + 4 * n + 2) * depth, tl.load(boxes + 4 * n + 3) * depth
-            own = tl.where((row >= top) & (row < bottom) & (at >= left) & (at < right), other, own)
-    tl.store(y + n * size + offsets, own, inside)
+    n, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+    offsets, share = block * BLOCK + tl.arange(0, BLOCK), tl.load(shares + n)
+    own = widened(tl.load(x + n * size + offsets, offsets < size))
+    other = widened(tl.load(x + tl.where(n == 0, images - 1, n - 1) * size + offsets, offsets < size))
+    if centres is None:
+        own = tl.where(share == 1, own, own * share + other * (1 - share))
+    else:
+        reach = tl.sqrt(1 - share) * 0.5
+        top, bottom = _edges(tl.load(centres + 2 * n), reach, height)
+        left, right = _edges(tl.load(centres + 2 * n + 1), reach, width)
+        row, at = offsets // (width * depth) % height, offsets % (width * depth)
+        own = tl.where((row >= top) & (row < bottom) & (at >= left * depth) & (at < right * depth), other, own)
+        share = 1 - ((bottom - top) * (right - left)).to(share.dtype) / (height * width)
+    tl.store(y + n * size + offsets, own, offsets < size)
+    tl.store(kept + n, share, block == 0)
 
 
-def mix(x: Tensor, weights: Tensor, boxes: Tensor, y: Tensor) -> None:
+def mix(x: Tensor, shares: Tensor, centres: Tensor | None, y: Tensor, kept: Tensor) -> None:
     settings, (images, channels, height, width) = tuning.current, x.shape
     size, widest = channels * height * width, VECTOR_BYTES // x.element_size()
     vector, block = 1 if size % widest else widest, settings.threads * settings.elementwise_vectors * widest
     fastreg_mix(
         images * -(-size // block),
-        (x, y, weights, boxes),
+        (x, shares, centres, y, kept),
         (images, size // vector, height, width, 1 if x.is_contiguous() else channels),
         settings.threads // hardware(x.device).warp_size,
         VECTOR=vector,
