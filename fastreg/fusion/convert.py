@@ -32,7 +32,11 @@ def _fusing_subclass(original: type) -> type:
         return new_converted, (original,), self.__getstate__()
 
     body = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": __reduce_ex__}
-    fusing = types.new_class(original.__name__, (original, nn.Sequential), exec_body=lambda space: space.update(body))
+    metaclass: type = type(original)
+    if not issubclass(type(nn.Sequential), metaclass):
+        metaclass = type(metaclass.__name__, (metaclass, type(nn.Sequential)), {})
+    bases = (original, nn.Sequential)
+    fusing = types.new_class(original.__name__, bases, {"metaclass": metaclass}, lambda space: space.update(body))
     _STOCK[fusing] = original
     return fusing
 

@@ -95,7 +95,7 @@ class _LayerWatcher:
         reason = self.reasons.pop(layer, _ALONE)
         if kind not in layers.READERS:
             return Entry(names, (kind.__name__,), "", "it is a subclass, which keeps its own behaviour")
-        if self.callers and not isinstance(self.callers[-1], nn.Sequential):
+        if self.callers and type(self.callers[-1]).forward is not nn.Sequential.forward:
             reason = f'{type(self.callers[-1]).__name__}.forward calls it: compile with backend="fastreg" to fuse there'
         step = layers.READERS[kind](layer)
         if not isinstance(step, Step):
@@ -109,8 +109,8 @@ class _LayerWatcher:
 
 
 def _watch_layers(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[str, list[Entry]]:
-    classes = [type(module) for module in modules_of(model)]
-    converted = classes == [type(module) for module in modules_of(convert(model))]
+    classes = [id(type(module)) for module in modules_of(model)]  # a stand-in equals its stock class
+    converted = classes == [id(type(module)) for module in modules_of(convert(model))]
     watcher = _LayerWatcher(model)
     layers.observer = watcher.observe
     try:

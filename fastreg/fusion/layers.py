@@ -10,7 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fastreg.fusion import matcher
 from fastreg.fusion.matcher import Step
 from fastreg.nn import batchnorm, dropout
-from fastreg.ops.chain import Chain, route, run_chain
+from fastreg.nn.standin import is_stand_in, stock_class
+from fastreg.ops.chain import Chain, route, run_routed
 
 # Set by `explain`. It is told of each chain that runs, with its backend, and of each reason to call layers unfused.
 observer: Callable[[Sequence[nn.Module], Chain | None, str], None] | None = None
@@ -21,7 +22,12 @@ def _norm(layer: _BatchNorm) -> Step:
     return Step(Chain(norm=norm, momentum=layer.momentum, eps=layer.eps), False, state)
 
 
-# By exact class, since a subclass may do anything. Torch's dropout layers are absent: their masks are not the chain's.
+def _ours(reader: Callable[[Any], Step | str]) -> Callable[[Any], Step | str]:
+    """For layers whose stock class has other masks or other collectives than the chain's."""
+    return lambda layer: reader(layer) if is_stand_in(type(layer)) else "it is torch's own layer"
+
+
+# By exact `stock_class`, since a subclass may do anything.
 READERS: dict[type, Callable[[Any], Step | str]] = {
     nn.Identity: lambda _: matcher.PASS,
     nn.ReLU: lambda layer: matcher.activation("relu", layer.inplace),
@@ -33,11 +39,9 @@ READERS: dict[type, Callable[[Any], Step | str]] = {
     nn.BatchNorm1d: _norm,
     nn.BatchNorm2d: _norm,
     nn.BatchNorm3d: _norm,
-    batchnorm.BatchNorm1d: _norm,
-    batchnorm.BatchNorm2d: _norm,
-    batchnorm.BatchNorm3d: _norm,
-    dropout.Dropout: lambda layer: matcher.noise("dropout", layer.p, layer.training, layer.inplace),
-    dropout.AlphaDropout: lambda layer: matcher.noise("alpha_dropout", layer.p, layer.training),
+    nn.SyncBatchNorm: _ours(_norm),
+    nn.Dropout: _ours(lambda layer: matcher.noise("dropout", layer.p, layer.training, layer.inplace)),
+    nn.AlphaDropout: _ours(lambda layer: matcher.noise("alpha_dropout", layer.p, layer.training)),
     dropout.GaussianDropout: lambda layer: matcher.noise("gaussian_dropout", layer.p, layer.training),
     dropout.GaussianNoise: lambda layer: matcher.noise("gaussian_noise", layer.std, layer.training),
     nn.MaxPool2d: lambda layer: matcher.max_pool(
@@ -84,14 +88,17 @@ def _run(layers: list[nn.Module], joined: Step, steps: int, x: Any, private: boo
     backend, reason = route(chain, x, None, state)
     if reason:
         return _call_each(layers, x, reason)
+    exchange = None
     for layer in layers:
         if isinstance(layer, _BatchNorm):
             layer._check_input_dim(x)
+            if type(layer) is batchnorm.SyncBatchNorm:
+                exchange = layer._exchange(x)
     if observer is not None:
         observer(layers, chain, backend)
     if not private and matcher.keeps_input(chain) and (x.requires_grad or chain.norm):
         x = matcher.insulate(x)
-    return run_chain(chain, x, None, state)
+    return run_routed(chain, backend, x, None, state, exchange)
 
 
 def run_layers(layers: Iterable[nn.Module], x: Any) -> Any:
@@ -102,7 +109,7 @@ def run_layers(layers: Iterable[nn.Module], x: Any) -> Any:
     waiting: list[nn.Module] = []  # layers that have yet to run on x
     joined, steps = matcher.PASS, 0  # their chain, and how many of them do something
     for layer in layers:
-        kind = type(layer)
+        kind = stock_class(type(layer))
         step = _interception(layer) or READERS[kind](layer) if kind in READERS else None
         if waiting:
             if isinstance(step, Step) and (longer := matcher.join(joined, step)) is not None:
@@ -111,11 +118,13 @@ def run_layers(layers: Iterable[nn.Module], x: Any) -> Any:
                 continue
             x = _run(waiting, joined, steps, x, private)
             waiting, steps, private = [], 0, True
+        if isinstance(step, Step) and matcher.may_lead(step, private):
+            waiting, joined, steps = [layer], step, 1
+            continue
         if not isinstance(step, Step):
             private = kind in _PRODUCERS and not _interception(layer)
-            x = _call_each((layer,), x, step)
-        elif matcher.may_lead(step, private):
-            waiting, joined, steps = [layer], step, 1
-        else:
-            x = _call_each((layer,), x, None if step.chain is None else matcher.SHARED_INPUT)
-    return _run(waiting, joined, steps, x, private)
+        if observer is not None and step:
+            observer([layer], None, step if isinstance(step, str) else matcher.SHARED_INPUT)
+        # Called from this frame: after a graph break, Dynamo would compile a helper anew for each layer, and give up.
+        x = layer(x)
+    return _run(waiting, joined, steps, x, private) if waiting else x

@@ -1,12 +1,12 @@
 """Stands in for torch.nn: every name that is not defined here is torch's."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastreg.nn import functional
+from fastreg.nn import aliases, functional
 from fastreg.nn.activity import ActivityPenalty
-from fastreg.nn.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from fastreg.nn.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from fastreg.nn.container import Sequential
 from fastreg.nn.dropout import (
     AlphaDropout,
@@ -20,6 +20,14 @@ from fastreg.nn.dropout import (
     GaussianDropout,
     GaussianNoise,
 )
+
+if TYPE_CHECKING:
+    from torch.nn import *  # type: ignore[assignment]  # noqa: F403
+    from torch.nn import init as init
+    from torch.nn import parallel as parallel
+    from torch.nn import utils as utils
+
+aliases.serve(__path__)  # noqa: F405
 
 __all__ = [
     "ActivityPenalty",
@@ -37,6 +45,7 @@ __all__ = [
     "GaussianDropout",
     "GaussianNoise",
     "Sequential",
+    "SyncBatchNorm",
     "functional",
 ]
 __all__ += [name for name in dir(torch.nn) if not name.startswith("_") and name not in __all__]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import Module
 
 from fastreg.nn import functional as F
@@ -46,6 +47,8 @@ def _current_pass() -> tuple[int, int]:
 class ActivityPenalty(Module):
     """Passes its input on, and records (l1 * sum(|x|) + l2 * sum(x^2)) / batch size for `fastreg.activity_loss`."""
 
+    _is_impure = True  # for FX, which would remove a call whose result is not used
+
     def __init__(self, l1: float = 0, l2: float = 0) -> None:
         super().__init__()
         check_coefficients(l1=l1, l2=l2)
@@ -53,9 +56,16 @@ class ActivityPenalty(Module):
         self._record: _Record | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_exporting():
-            self._keep(F.activity_penalty(input, self.l1, self.l2))
+        if not torch.jit.is_scripting():
+            self._measure(input)
         return input
+
+    def _measure(self, input: Tensor) -> None:
+        if isinstance(input, Proxy):
+            if self.training:  # the traced module keeps this layer, so that training it keeps its penalty
+                input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined]
+        elif not torch.compiler.is_exporting() and not torch.jit.is_tracing():
+            self._keep(F.activity_penalty(input, self.l1, self.l2))
 
     @torch._disable_dynamo
     def _keep(self, value: Tensor) -> None:
@@ -90,8 +100,11 @@ class _Release:
             record.value = record.value.detach()
 
 
+@torch._disable_dynamo
 def activity_loss(model: Module) -> Tensor:
     """The sum of what the model's ActivityPenalty layers recorded in the last forward pass; zero if there is none."""
+    if any(getattr(layer, "original_name", None) == ActivityPenalty.__name__ for layer in model.modules()):
+        raise TypeError("an ActivityPenalty records nothing in TorchScript: train the model before scripting it")
     records = [layer._record for layer in model.modules() if isinstance(layer, ActivityPenalty) and layer._record]
     # Parts of a model may be called one by one. Each such root counts with its own last pass.
     last = {record.root: record.serial for record in sorted(records, key=lambda record: record.serial)}

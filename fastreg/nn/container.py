@@ -6,9 +6,10 @@
 import torch
 
 from fastreg.fusion.layers import run_layers
+from fastreg.nn.standin import StandInType
 
 
-class Sequential(torch.nn.Sequential):
+class Sequential(torch.nn.Sequential, metaclass=StandInType):
     """torch.nn.Sequential that runs activation, BatchNorm, dropout or noise, and max pool layers as one kernel."""
 
     # Unannotated like torch's, so that TorchScript infers the same types.

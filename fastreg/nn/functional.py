@@ -1,16 +1,24 @@
 """Stands in for torch.nn.functional: every name that is not defined here is torch's."""
 
+# mypy: disable-error-code="no-redef"
+
 import math
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import *  # noqa: F403
 
+from fastreg.nn import plain
+from fastreg.nn.capture import captured_as
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
 from fastreg.ops.penalty import check_coefficients, penalty
+
+__all__ = ["activity_penalty", "drop_block2d", "drop_path", "gaussian_dropout", "gaussian_noise"]
+__all__ += [name for name in dir(torch.nn.functional) if not name.startswith("_")]
 
 
 def __getattr__(name: str) -> Any:
@@ -37,18 +45,21 @@ def check_std(std: float) -> None:
         raise ValueError(f"the noise's std has to be finite and non-negative, but got {std}")
 
 
+@captured_as(torch.nn.functional.dropout)
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability p and scale the rest by 1 / (1 - p) (Srivastava et al. 2014)."""
     check_probability(p)
     return perturb(input, "dropout", float(p), inplace) if training and p else input
 
 
+@captured_as(torch.nn.functional.alpha_dropout)
 def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
     """Dropout that keeps the zero mean and unit variance of SELU networks (Klambauer et al. 2017)."""
     check_probability(p)
     return perturb(input, "alpha_dropout", float(p), inplace) if training and p else input
 
 
+@captured_as(plain.gaussian_dropout)
 def gaussian_dropout(input: Tensor, p: float, training: bool = True) -> Tensor:
     """Multiply each element by N(1, p / (1 - p)), which has dropout's mean and variance (Srivastava et al. 2014)."""
     check_gaussian_probability(p)
@@ -64,6 +75,7 @@ def _drop_features(input: Tensor, axes: int, kind: str, p: float, training: bool
     return drop_features(input, axes, kind, float(p), inplace)
 
 
+@captured_as(torch.nn.functional.dropout1d)
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Drop whole channels of an (N, C, L) or (C, L) input (Tompson et al. 2015)."""
     if input.dim() not in (2, 3):
@@ -71,6 +83,7 @@ def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _drop_features(input, input.dim() - 1, "dropout", p, training, inplace)
 
 
+@captured_as(torch.nn.functional.dropout2d)
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Drop whole channels of an (N, C, H, W) input (Tompson et al. 2015)."""
     if input.dim() != 4:
@@ -78,6 +91,7 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _drop_features(input, 2, "dropout", p, training, inplace)
 
 
+@captured_as(torch.nn.functional.dropout3d)
 def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Drop whole channels of an (N, C, D, H, W) or (C, D, H, W) input (Tompson et al. 2015)."""
     if input.dim() not in (4, 5):
@@ -85,11 +99,13 @@ def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _drop_features(input, 2 if input.dim() == 5 else 1, "dropout", p, training, inplace)
 
 
+@captured_as(torch.nn.functional.feature_alpha_dropout)
 def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
     """Alpha dropout of whole channels of an (N, C, ...) input."""
     return _drop_features(input, 2, "alpha_dropout", p, training, inplace)
 
 
+@captured_as(plain.drop_path)
 def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
     """Zero each sample with probability p and scale the rest by 1 / (1 - p): stochastic depth (Huang et al. 2016)."""
     if input.dim() == 0:
@@ -97,6 +113,7 @@ def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
     return _drop_features(input, 1, "dropout", p, training, False)
 
 
+@captured_as(plain.drop_block2d)
 def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True) -> Tensor:
     """Zero random squares of each map, about the share p of it, and scale by size / kept (Ghiasi et al. 2018)."""
     check_probability(p)
@@ -108,6 +125,7 @@ def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True
     return drop_blocks(input, float(p), min(int(block_size), input.shape[2], input.shape[3]))
 
 
+@captured_as(plain.activity_penalty)
 def activity_penalty(input: Tensor, l1: float = 0, l2: float = 0) -> Tensor:
     """The scalar (l1 * sum(|x|) + l2 * sum(x^2)) / batch size, as Keras's activity regularizers give it."""
     check_coefficients(l1=l1, l2=l2)
@@ -116,12 +134,14 @@ def activity_penalty(input: Tensor, l1: float = 0, l2: float = 0) -> Tensor:
     return penalty([input], float(l1), float(l2)) / max(input.shape[0], 1)
 
 
+@captured_as(plain.gaussian_noise)
 def gaussian_noise(input: Tensor, std: float, training: bool = True) -> Tensor:
     """Add independent N(0, std^2) noise to each element, in training only."""
     check_std(std)
     return perturb(input, "gaussian_noise", float(std)) if training and std else input
 
 
+@captured_as(torch.nn.functional.batch_norm)
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

@@ -53,27 +53,43 @@ def kernels(name: str, module: str) -> ModuleType:
     return importlib.import_module(f"fastreg_kernels.{'cpu' if name == 'numba' else 'gpu'}.{module}")
 
 
-def opaque(*tensors: Tensor | None) -> str | None:
-    """Why a kernel cannot work on these tensors' memory, or None if it can."""
-    compiling = torch.compiler.is_compiling()
+def _holds_values(tensor: Tensor) -> bool:
+    try:
+        # Autograd's zero tensors and freed shards have a null pointer.
+        return not tensor.is_neg() and bool(tensor.data_ptr() or tensor.is_meta or not tensor.numel())
+    except RuntimeError:  # sparse, batched and lazy tensors have none
+        return False
+
+
+def intercepted() -> str | None:
+    """What has to see each of torch's ops now, and so would miss a kernel, if anything does."""
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if compiling:
-        if torch.compiler.is_exporting():
-            return "the model is being exported"
-    elif torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling():
+        return "the model is being exported" if torch.compiler.is_exporting() else None
+    if (
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or (torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
+    ):
         return "the model is being traced"
+    return None
+
+
+def opaque(*tensors: Tensor | None) -> str | None:
+    """Why a kernel cannot work on these tensors' memory, or None if it can."""
+    if reason := intercepted():
+        return reason
+    compiling = torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is None:
             continue
         if type(tensor) not in _PLAIN_TYPES:
             return f"{type(tensor).__name__} is not a plain tensor"
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return "the tensor is not a plain strided one"
-        if not compiling and (not torch._C._has_storage(tensor) or tensor.is_neg()):
-            return "the tensor's memory does not hold its values"
+        if tensor.is_nested or not (tensor.layout == torch.strided if compiling else _holds_values(tensor)):
+            return "the tensor's values are not in plain strided memory"
     return None
 
 

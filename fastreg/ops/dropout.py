@@ -1,5 +1,6 @@
 """Elementwise dropout and noise. Backward regenerates the random numbers from the seed, so no mask is stored."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,16 @@ from fastreg_kernels.noise import terms
 
 
 def reference(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
-    """The same distribution in plain torch, from torch's own random numbers."""
+    """The same distribution in plain torch, from torch's own random numbers. TorchScript compiles it."""
     if kind == "dropout":
         return F.dropout(x, amount, True, inplace)
     if kind == "alpha_dropout":
         return F.alpha_dropout(x, amount, True, inplace)
-    noise = torch.randn_like(x) * terms(kind, amount).scale
     if kind == "gaussian_noise":
+        noise = torch.randn_like(x) * amount
         return x.add_(noise) if inplace else x + noise
-    return x.mul_(1 + noise) if inplace else x * (1 + noise)
+    factors = 1 + torch.randn_like(x) * math.sqrt(amount / (1 - amount))
+    return x.mul_(factors) if inplace else x * factors
 
 
 def _launch(x: Tensor, y: Tensor, seed: Tensor, kind: str, amount: float, linear: bool, backend: str) -> Tensor:
@@ -47,9 +49,8 @@ def gradient(grad: Tensor, strides: Sequence[int], seed: Tensor, kind: str, amou
     if kind == "gaussian_noise":
         return grad
     settings = (seed, kind, amount, True, backend)
-    if dispatch.opaque(grad):  # batched or dual gradients: multiply by an explicit mask
-        ones = torch.empty_strided(grad.shape, strides, dtype=grad.dtype, device=grad.device).fill_(1)
-        return grad * _launch(ones, ones, *settings)
+    if dispatch.opaque(grad):  # batched, dual or traced gradients: multiply by an explicit mask
+        return grad * perturb_op(torch.ones(grad.shape, dtype=grad.dtype, device=grad.device), strides, *settings)
     if torch.is_grad_enabled() and grad.requires_grad:
         return Perturb.apply(grad, strides, False, settings)
     return _run(grad, strides, *settings)

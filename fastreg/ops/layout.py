@@ -13,10 +13,11 @@ def memory_format(x: Tensor) -> torch.memory_format:
     rank = x.dim()
     if rank not in _CHANNELS_LAST:
         return torch.contiguous_format
-    sizes, strides = x.shape, x.stride()
+    strides = x.stride()
     extent = strides[1]
-    if extent == 0:
+    if extent > strides[-1] or extent == 0:
         return torch.contiguous_format
+    sizes = x.shape
     for dim in (1, *range(rank - 1, 1, -1), 0):
         if strides[dim] < extent or (dim == 0 and extent == strides[1]):
             return torch.contiguous_format

@@ -44,8 +44,10 @@ def _corner_rate(p: float, height: int, width: int, block: int) -> float:
 
 
 def blocks_reference(x: Tensor, p: float, block: int) -> Tensor:
-    places = (*x.shape[:2], x.shape[2] - block + 1, x.shape[3] - block + 1)
-    corners = torch.rand(places, dtype=torch.float32, device=x.device) < _corner_rate(p, x.shape[2], x.shape[3], block)
+    """TorchScript and FX take this too."""
+    height, width = x.size(2), x.size(3)
+    places = [x.size(0), x.size(1), height - block + 1, width - block + 1]
+    corners = torch.rand(places, dtype=torch.float32, device=x.device) < _corner_rate(p, height, width, block)
     kept = F.max_pool2d(F.pad(corners.float(), [block - 1] * 4), block, 1) == 0
     wide = torch.promote_types(x.dtype, torch.float32)
     return (x * (kept * (x.numel() / kept.sum().clamp(min=1).to(wide)))).to(x.dtype)
@@ -120,8 +122,8 @@ class ApplyMask(torch.autograd.Function):
         kept, survivors = ctx.saved_tensors
         arguments = (kept.contiguous(), survivors, *ctx.settings)
         if dispatch.opaque(grad):  # batched or dual gradients: multiply by explicit factors
-            ones = torch.empty_strided(grad.shape, ctx.strides, dtype=grad.dtype, device=grad.device).fill_(1)
-            return grad * _launch(ones, ones, *arguments), None, None, None
+            ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+            return grad * apply_op(ones, ctx.strides, *arguments), None, None, None
         if torch.is_grad_enabled() and grad.requires_grad:
             return ApplyMask.apply(grad, ctx.strides, False, arguments), None, None, None
         return _run(grad, ctx.strides, *arguments), None, None, None
@@ -171,7 +173,8 @@ def _apply(x: Tensor, strides: Sequence[int], inplace: bool, *arguments: Any) ->
 
 def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = False) -> Tensor:
     """Dropout or alpha dropout with a decision for each index into x's first one or two axes."""
-    if x.numel() * x.element_size() < _KERNEL_BYTES and not dispatch.forced():
+    # A tracer must not see the size read: it would tie an export to one side of the threshold.
+    if not dispatch.forced() and not dispatch.intercepted() and x.numel() * x.element_size() < _KERNEL_BYTES:
         if kind != "dropout" or math.prod(x.shape[:axes]) < _KERNEL_DECISIONS:
             return features_reference(x, axes, kind, p, inplace)
         factors = perturb(x.new_ones(_decision_shape(x, axes)), kind, p)

@@ -1,10 +1,12 @@
 """The fused chain: activation -> batch norm -> + residual -> activation -> dropout or noise -> max pool."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from fastreg.ops import dispatch, dropout
-from fastreg.ops.chain import reference
+from fastreg.ops.chain import reference, sync
 from fastreg.ops.chain.function import ChainFunction
 from fastreg.ops.chain.launch import launch_forward
 from fastreg.ops.chain.library import call_registered
@@ -78,21 +80,30 @@ def run_chain(
     exchange: Exchange | None = None,
 ) -> Tensor:
     """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
+    if exchange is not None and torch.compiler.is_compiling():  # the collectives lie between a kernel's stages
+        return _outside_graph(chain, x, residual, state, exchange)
     backend, reason = route(chain, x, residual, state, exchange)
     if reason:
         if dispatch.forced() and (dispatch.opaque(x) or x.numel()):
             reference.rehearse(chain, x, residual, state)
             dispatch.allow_reference(reason)
-        return reference.run(chain, x, residual, state, dropout.perturb)
+        normalise = reference.normalise if exchange is None else functools.partial(sync.normalise, exchange)
+        return reference.run(chain, x, residual, state, dropout.perturb, normalise)
     return run_routed(chain, backend, x, residual, state, exchange)
+
+
+_outside_graph = torch._disable_dynamo(run_chain)
 
 
 def run_routed(
     chain: Chain, backend: str, x: Tensor, residual: Tensor | None, state: NormState, exchange: Exchange | None = None
 ) -> Tensor:
     """Run the chain on the kernel backend that `route` has just given for these arguments."""
+    compiling = torch.compiler.is_compiling()
+    if compiling and exchange is not None:
+        return _outside_graph(chain, x, residual, state, exchange)
     seed = dispatch.draw_seed(x) if chain.noise else None
-    if torch.compiler.is_compiling() and exchange is None:
+    if compiling:
         return call_registered(chain, backend, x, residual, state, seed)
     weight, bias = state.weight, state.bias
     if torch.is_grad_enabled():

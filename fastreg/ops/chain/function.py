@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastreg.ops import dispatch, dropout
-from fastreg.ops.chain import reference
+from fastreg.ops.chain import reference, sync
 from fastreg.ops.chain.launch import Saved, launch_backward, launch_forward, needed
 from fastreg.ops.layout import memory_format
-from fastreg_kernels.chain import POOL_STRIDE, WINNER_BLOCKED, WINNER_DROPPED, WINNER_TAP, Chain
+from fastreg_kernels.chain import POOL_STRIDE, WINNER_BLOCKED, WINNER_DROPPED, WINNER_TAP, Chain, Exchange
 from fastreg_kernels.noise import MASKED, terms
 
 
@@ -22,20 +22,21 @@ class ChainFunction(torch.autograd.Function):
         chain, backend, state, seed, exchange = call
         layout = memory_format(x)
         y, stats, winners = launch_forward(chain, backend, x, residual, state, seed, True, exchange, layout)
-        ctx.call = (chain, backend, x.shape, layout, exchange)
-        ctx.save_for_backward(*needed(chain, Saved(x, residual, weight, bias, seed, stats, winners)))
+        saved = needed(chain, Saved(x, residual, weight, bias, seed, stats, winners))
+        # The seed and the statistics are tiny and have to stay exact, so saved-tensor hooks do not get them.
+        ctx.call = (chain, backend, x.shape, layout, exchange, saved.seed, stats)
+        ctx.save_for_backward(*saved[:4], winners)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        chain, backend, shape, layout, exchange = ctx.call
-        saved = Saved(*ctx.saved_tensors)
-        if torch.is_grad_enabled() or dispatch.opaque(grad_y):
-            if exchange is not None:
-                raise RuntimeError("synchronised BatchNorm has no second derivative or batched gradient")
-            return *torch_backward(chain, backend, grad_y, saved, shape, layout), None
-        wanted = ctx.needs_input_grad[1:4]
-        return *launch_backward(chain, backend, grad_y, saved, shape, layout, wanted, exchange), None
+        chain, backend, shape, layout, exchange, seed, stats = ctx.call
+        x, residual, weight, bias, winners = ctx.saved_tensors
+        saved, wanted = Saved(x, residual, weight, bias, seed, stats, winners), ctx.needs_input_grad
+        if torch.is_grad_enabled() or dispatch.opaque(grad_y, x, residual, winners):
+            return *torch_backward(chain, backend, grad_y, saved, shape, layout, exchange), None
+        exchange = exchange if wanted[0] else None  # only x's gradient depends on other processes
+        return *launch_backward(chain, backend, grad_y, saved, shape, layout, wanted[1:4], exchange), None
 
 
 def _unpool(chain: Chain, grad_y: Tensor, winners: Tensor, shape: Sequence[int]) -> Tensor:
@@ -54,7 +55,13 @@ def _unpool(chain: Chain, grad_y: Tensor, winners: Tensor, shape: Sequence[int])
 
 
 def torch_backward(
-    chain: Chain, backend: str, grad: Tensor, saved: Saved, shape: Sequence[int], layout: torch.memory_format
+    chain: Chain,
+    backend: str,
+    grad: Tensor,
+    saved: Saved,
+    shape: Sequence[int],
+    layout: torch.memory_format,
+    exchange: Exchange | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Backward in torch ops, with the forward pass's mask and winners: for second derivatives and batched gradients."""
     if saved.winners is not None:
@@ -64,6 +71,10 @@ def torch_backward(
     if saved.seed is not None:
         strides = torch.empty(shape, device="meta", memory_format=layout).stride()
         grad = dropout.gradient(grad, strides, saved.seed, chain.noise, chain.amount, backend)
+
+    def joined(chain: Chain, x: Tensor, state: reference.NormState) -> Tensor:
+        return sync.Normalise.apply(x, state.weight, state.bias, saved.stats, chain.eps, exchange)
+
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases end the search here: the residual is often an ancestor of x.
@@ -74,7 +85,8 @@ def torch_backward(
         if chain.norm == "running" and saved.stats is not None:
             dtype = next((t.dtype for t in (weight, bias) if t is not None), torch.promote_types(x.dtype, torch.float))
             state = reference.NormState(weight, bias, *saved.stats.to(dtype))
-        y = reference.run(chain._replace(noise="", window=0), x, residual, state)
+        normalise = reference.normalise if exchange is None else joined
+        y = reference.run(chain._replace(noise="", window=0), x, residual, state, normalise=normalise)
     tracked = [t for t in inputs if t is not None and t.requires_grad]
     found = iter(torch.autograd.grad(y, tracked, grad, create_graph=create_graph) if tracked else ())
     grads = [next(found) if t is not None and t.requires_grad else None for t in inputs]

@@ -49,6 +49,7 @@ def run(
     residual: Tensor | None = None,
     state: NormState = NO_NORM,
     perturb: Callable[[Tensor, str, float], Tensor] = dropout.reference,
+    normalise: Callable[[Chain, Tensor, NormState], Tensor] = normalise,
 ) -> Tensor:
     y = activate(x, chain.pre, chain.pre_slope)
     if chain.norm:

@@ -1,0 +1,87 @@
+"""What FX and TorchScript see of fastreg's layers and functions: torch's own, so that the result needs no fastreg."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Proxy
+from torch.nn import Module
+
+from fastreg.nn.standin import StandInType, is_stand_in, stock_class
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+def captured_as(plain: Callable[..., Tensor]) -> Callable[[Function], Function]:
+    """Decorates a function of `input` that FX and TorchScript are to replace by `plain`."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def wrapper(input: Any, *args: Any, **kwargs: Any) -> Tensor:
+            return (plain if isinstance(input, Proxy) else function)(input, *args, **kwargs)
+
+        wrapper.__prepare_scriptable__ = lambda: plain  # type: ignore[attr-defined]
+        return cast(Function, wrapper)
+
+    return decorate
+
+
+def renamed(method: Any, name: str) -> Any:
+    """A copy of a method. TorchScript has no `super()`, and compiles one method of each name."""
+    copy = types.FunctionType(method.__code__, method.__globals__, name)
+    copy.__annotations__ = method.__annotations__
+    return copy
+
+
+class StandIn(Module, metaclass=StandInType):
+    """A base for layers that FX is to record as calls of their stock class."""
+
+    # Not in forward, by when the layer's hooks would have been traced as well as kept.
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        input = args[0] if args else kwargs.get("input")
+        if isinstance(input, Proxy) and is_stand_in(type(self)):
+            return _stock_twin(self, input.tracer)(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+
+def _stock_twin(layer: Module, tracer: Any) -> Module:
+    """A layer of the stock class with the same attributes, which takes this one's place in the traced module."""
+    twin: Module = object.__new__(stock_class(type(layer)))
+    twin.__dict__ = layer.__dict__  # shared, as a stock layer is shared by a model and its trace
+    path = tracer.submodule_paths[twin] = tracer.path_of_module(layer)
+    graph: Graph = tracer.graph
+    if not hasattr(graph, "_fastreg_twins"):
+        graph._fastreg_twins = {}  # type: ignore[attr-defined]
+        graph.on_generate_code(lambda previous: functools.partial(_install_twins, lambda: graph, previous))
+    graph._fastreg_twins[path] = layer, twin  # type: ignore[attr-defined]
+    return twin
+
+
+def _install_twins(find_graph: Callable[[], Any], previous: Any, code: list[str]) -> list[str]:
+    """Runs when a GraphModule has fetched its layers from the model by name, and is about to compile its code."""
+    graph = find_graph()
+    for path, (layer, twin) in graph._fastreg_twins.items():
+        *parents, name = path.split(".")
+        parent = graph.owning_module
+        for part in parents:
+            parent = getattr(parent, part, None)
+            if type(parent) is not Module:  # FX's own containers are bare modules: any other is the model's
+                break
+        else:
+            if getattr(parent, name, None) is layer:
+                setattr(parent, name, twin)
+    return previous(code) if previous else code
+
+
+def while_training(layer: Module, input: Any, perturb: Callable[[Any, bool], Any]) -> Any:
+    """Record `perturb(input, True)` so that it follows the traced layer's mode.
+
+    A graph has no branches. So it perturbs the first n samples, where n is all of them in training and none in eval.
+    """
+    path = input.tracer.path_of_module(layer)
+    training = input.tracer.create_proxy("get_attr", f"{path}.training".lstrip("."), (), {})
+    perturbed = input.size(0) * training
+    return torch.cat([perturb(input[:perturbed], True), input[perturbed:]])

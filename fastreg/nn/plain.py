@@ -1,0 +1,37 @@
+"""The functions that torch lacks, in the Python that both TorchScript and FX take: no branch reads a tensor."""
+
+import torch
+from torch import Tensor
+
+from fastreg.ops.dropout import reference
+from fastreg.ops.masking import blocks_reference
+
+
+def _smaller(a: int, b: int) -> int:
+    return (a + b - abs(a - b)) // 2
+
+
+def gaussian_noise(input: Tensor, std: float, training: bool = True) -> Tensor:
+    return reference(input, "gaussian_noise", std) if training and std != 0 else input
+
+
+def gaussian_dropout(input: Tensor, p: float, training: bool = True) -> Tensor:
+    return reference(input, "gaussian_dropout", p) if training and p != 0 else input
+
+
+def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
+    return torch.feature_dropout(input.unsqueeze(0), p, training).squeeze(0)
+
+
+def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True) -> Tensor:
+    if not training or p == 0:
+        return input
+    return blocks_reference(input, p, _smaller(block_size, _smaller(input.size(2), input.size(3))))
+
+
+def activity_penalty(input: Tensor, l1: float = 0.0, l2: float = 0.0) -> Tensor:
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    total = l1 * wide.abs().sum()
+    if l2 != 0:
+        total = total + l2 * wide.square().sum()
+    return total / -_smaller(-input.size(0), -1)

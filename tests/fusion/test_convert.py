@@ -1,0 +1,119 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fastreg
+from tests.fusion.support import assert_like_stock, maps, scramble
+
+FAMILY = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout"]
+
+
+class Unit(nn.Sequential):
+    """Like torchvision's Conv2dNormActivation: its own constructor, and torch's forward."""
+
+    def __init__(self, width):
+        super().__init__(nn.Conv2d(width, width, 1), nn.BatchNorm2d(width), nn.ReLU(True))
+        self.width = width
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class AlwaysDrop(nn.Dropout):
+    def forward(self, x):
+        return nn.functional.dropout(x, self.p, True)
+
+
+class TaggedNorm(nn.BatchNorm2d):
+    pass
+
+
+def network():
+    return scramble(nn.Sequential(Unit(3), Residual(nn.BatchNorm2d(3), nn.ReLU()), TaggedNorm(3), AlwaysDrop()))
+
+
+def classes(model):
+    """With their homes, since fastreg's classes equal torch's."""
+    return [(type(module), type(module).__module__) for module in model.modules()]
+
+
+def test_convert_swaps_torchs_classes_and_revert_restores_them():
+    names = [*FAMILY, "BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+    model = nn.ModuleList(getattr(nn, name)(1) for name in names)
+    stock = classes(model)
+    assert fastreg.convert(model) is model
+    for layer, name in zip(model, names, strict=True):
+        assert type(layer) is getattr(fastreg.nn, name) is not getattr(nn, name)
+    assert classes(fastreg.revert(model)) == stock
+
+
+def test_a_converted_model_keeps_its_objects_keys_and_subclasses(launched):
+    model = network()
+    stock, modules, text = copy.deepcopy(model), list(model.modules()), repr(model)
+    converted = classes(fastreg.convert(model))
+    assert list(model.modules()) == modules
+    assert repr(model) == text
+    assert all(isinstance(module, kind) for module, (kind, _) in zip(modules, classes(stock), strict=True))
+    assert [type(layer) for layer in model][1:] == [Residual, TaggedNorm, AlwaysDrop]
+    assert classes(fastreg.convert(model)) == converted
+    assert_like_stock(model[:3], maps(), stock=stock[:3])
+    assert launched == ["norm relu", "norm"]
+    assert classes(fastreg.revert(model)) == classes(stock)
+
+
+def _saved(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), _saved])
+def test_copies_are_independent_and_still_fuse(duplicate, launched):
+    model = fastreg.convert(scramble(nn.Sequential(Unit(3))))
+    twin = duplicate(model)
+    assert classes(twin) == classes(model)
+    assert twin[0].width == 3
+    assert_like_stock(twin, maps(), stock=fastreg.revert(copy.deepcopy(model)))
+    assert launched == ["norm relu"]
+    assert model[0][1].num_batches_tracked == 0
+    assert type(fastreg.revert(twin)[0]) is Unit
+
+
+def test_a_pickle_loads_in_a_process_that_never_converted_its_class():
+    data = pickle.dumps(fastreg.convert(Unit(3)))
+    fastreg.fusion.convert._fusing_subclass.cache_clear()
+    unit = pickle.loads(data)
+    assert type(unit).forward is fastreg.nn.Sequential.forward
+    assert type(fastreg.revert(unit)) is Unit
+
+
+def test_a_wrapper_class_put_on_a_converted_layer_survives_a_copy():
+    unit = fastreg.convert(Unit(3))
+    unit.__class__ = type("Sharded", (type(unit),), {})
+    assert type(copy.deepcopy(unit)) is type(unit)
+
+
+def test_an_earlier_optimizer_keeps_working():
+    model, x = scramble(Unit(3)), maps()
+    stock = copy.deepcopy(model)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in (model, stock)]
+    for _ in range(2):
+        for each, optimizer in zip((model, stock), optimizers, strict=True):
+            optimizer.zero_grad()
+            each(x).square().mean().backward()
+            optimizer.step()
+        fastreg.convert(model)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("function", [fastreg.convert, fastreg.revert, fastreg.explain, fastreg.compare])
+def test_only_modules_are_taken(function):
+    with pytest.raises(TypeError, match="expected a torch.nn.Module, but got OrderedDict"):
+        function(Unit(3).state_dict())
