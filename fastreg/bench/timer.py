@@ -11,7 +11,7 @@ from torch import Tensor
 from fastreg.bench.case import Run
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the wait for a GPU
-_TURN_SECONDS = 2e-2  # long enough for most samples to find the caches as their own step left them
+_TURN_SECONDS = 2e-2
 _FEWEST_ROUNDS = 3
 
 
@@ -31,12 +31,14 @@ def _sample(run: Run, calls: int, device: torch.device) -> float:
 
 
 def time_interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float = 0.5) -> dict[str, float]:
-    """Each run's median seconds per call, over `seconds` in all and at least three rounds. Warm the runs up first."""
+    """Each run's median seconds per call, over `seconds` in all and at least three rounds."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     order = list(runs)
     deadline, rounds = perf_counter() + seconds, 0
     while rounds < _FEWEST_ROUNDS or perf_counter() < deadline:
         for name in order:
+            # Untimed: the last turn has emptied the caches, and a virtual machine may have taken back the free pages.
+            runs[name]()
             taken, turn_end = samples[name], perf_counter() + min(_TURN_SECONDS, seconds)
             while True:
                 calls = 1 + int(_SAMPLE_SECONDS / taken[-1]) if taken else 1

@@ -140,7 +140,7 @@ def test_the_timer_takes_turns_and_reports_time_per_call(monkeypatch):
     monkeypatch.setattr(timer, "perf_counter", lambda: clock[-1])
     times = timer.time_interleaved({"quick": costing(1e-4), "slow": costing(1.0)}, torch.device("cpu"))
     assert times == pytest.approx({"quick": 1e-4, "slow": 1.0})
-    assert calls.count(1.0) == 3
+    assert calls.count(1.0) == 6  # three turns, each with an untimed call first
     assert calls.count(1e-4) > 500
 
 
