@@ -11,7 +11,8 @@ from torch import Tensor
 from fastreg.bench.case import Run
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the wait for a GPU
-_TURN_SECONDS = 2e-2
+_TURN_SECONDS, _TURN_SAMPLES = 2e-2, 5  # a turn lasts for both of these,
+_TURN_LIMIT = 0.2  # or else for this many seconds
 _FEWEST_ROUNDS = 3
 
 
@@ -30,6 +31,18 @@ def _sample(run: Run, calls: int, device: torch.device) -> float:
     return (perf_counter() - start) / calls
 
 
+def _turn(run: Run, device: torch.device, limit: float) -> list[float]:
+    # Untimed: the last turn has emptied the caches, and a virtual machine may have taken back the free pages.
+    run()
+    samples: list[float] = []
+    start, calls = perf_counter(), 1
+    while True:
+        samples.append(_sample(run, calls, device))
+        spent, calls = perf_counter() - start, 1 + int(_SAMPLE_SECONDS / samples[-1])
+        if spent >= limit or (spent >= _TURN_SECONDS and len(samples) >= _TURN_SAMPLES):
+            return samples
+
+
 def time_interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float = 0.5) -> dict[str, float]:
     """Each run's median seconds per call, over `seconds` in all and at least three rounds."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
@@ -37,14 +50,7 @@ def time_interleaved(runs: Mapping[str, Run], device: torch.device, seconds: flo
     deadline, rounds = perf_counter() + seconds, 0
     while rounds < _FEWEST_ROUNDS or perf_counter() < deadline:
         for name in order:
-            # Untimed: the last turn has emptied the caches, and a virtual machine may have taken back the free pages.
-            runs[name]()
-            taken, turn_end = samples[name], perf_counter() + min(_TURN_SECONDS, seconds)
-            while True:
-                calls = 1 + int(_SAMPLE_SECONDS / taken[-1]) if taken else 1
-                taken.append(_sample(runs[name], calls, device))
-                if perf_counter() >= turn_end:
-                    break
+            samples[name] += _turn(runs[name], device, min(seconds, _TURN_LIMIT))
         order.append(order.pop(0))
         rounds += 1
     return {name: statistics.median(taken) for name, taken in samples.items()}
