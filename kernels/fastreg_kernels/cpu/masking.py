@@ -33,6 +33,8 @@ _GRAIN = 32768  # elements per thread
 _AHEAD = 1024  # elements to prefetch by
 _STREAMED_BYTES = 8 << 20  # from here an input and its output overflow a thread's share of the last cache
 
+Place = tuple[Value, Value, Value]
+
 
 class _Axes(NamedTuple):
     sample: int
@@ -113,20 +115,34 @@ def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
     def final_scale(a: Any) -> Value:
         return a.terms.scale if a.survivors is None else a.size.to(F64) / maximum(a.survivors[0], 1)
 
+    # A place is where a segment stops; a run's byte, or how far a row's bytes lie from its elements; and where the rows
+    # that share those bytes stop.
     @staged
-    def locate(a: Any, segment: Value) -> tuple[Value, Value]:
-        """Where the segment stops; and a run's byte, or how far a row's bytes lie from its elements."""
-        return (segment + 1) * a.segment, segment if by_runs else (segment // a.repeat - segment) * a.segment
-
-    def decisions(a: Any, i: Value, byte: Value, lanes: Value) -> Value:
-        return splat(a.kept[byte], I32) != 0 if by_runs else a.kept.load(byte + i, lanes) != 0
-
-    opening = staged(lambda a, i, byte, stop: decisions(a, i, byte, first_lanes(stop - i)))
+    def locate(a: Any, i: Value) -> Place:
+        segment = i // a.segment
+        outer = segment // a.repeat
+        byte = segment if by_runs else (outer - segment) * a.segment
+        return (segment + 1) * a.segment, byte, (outer + 1) * a.repeat * a.segment
 
     @staged
-    def continued(kept: Value, a: Any, i: Value, byte: Value, stop: Value) -> Value:
-        lanes = first_lanes(stop - i) & ~first_lanes(stop - a.segment - i)
-        return where(lanes, decisions(a, i, byte, lanes), kept)
+    def following(a: Any, place: Place) -> Place:
+        stop, byte, shared_stop = place
+        if by_runs:
+            return stop + a.segment, byte + 1, shared_stop
+        new_bytes = stop == shared_stop
+        shared_stop += where(new_bytes, a.repeat * a.segment, 0)
+        return stop + a.segment, where(new_bytes, byte, byte - a.segment), shared_stop
+
+    def decisions(a: Any, i: Value, place: Place, lanes: Value | None) -> Value:
+        return splat(a.kept[place[1]], I32) != 0 if by_runs else a.kept.load(place[1] + i, lanes) != 0
+
+    inside = staged(lambda a, i, place: decisions(a, i, place, None))
+    opening = staged(lambda a, i, place: decisions(a, i, place, first_lanes(place[0] - i)))
+
+    @staged
+    def continued(kept: Value, a: Any, i: Value, place: Place) -> Value:
+        lanes = first_lanes(place[0] - i) & ~first_lanes(place[0] - a.segment - i)
+        return where(lanes, decisions(a, i, place, lanes), kept)
 
     def masked(a: Any, scale: Value, kept: Value, i: Value, lanes: Value | None = None) -> Value:
         terms = Terms(scale, 0, a.terms.kept_shift, a.terms.dropped_shift)  # type: ignore[arg-type]
@@ -146,14 +162,17 @@ def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
 
     # Vectors stay aligned whatever the segments' length, so one may take its decisions from several.
     def body(begin: int, end: int, a: Any) -> None:
-        scale, segment = final_scale(a), begin * _TASK // a.segment
-        stop, byte = locate(a, segment)
+        scale, place = final_scale(a), locate(a, begin * _TASK)
         for i in range(begin * _TASK, min(end * _TASK, a.size), LANES):
-            kept = opening(a, i, byte, stop)
-            while stop < min(i + LANES, a.size):
-                segment += 1
-                stop, byte = locate(a, segment)
-                kept = continued(kept, a, i, byte, stop)
+            if place[0] == i:
+                place = following(a, place)
+            if i + LANES <= place[0]:
+                whole(a, scale, inside(a, i, place), i)
+                continue
+            kept = opening(a, i, place)
+            while place[0] < min(i + LANES, a.size):
+                place = following(a, place)
+                kept = continued(kept, a, i, place)
             if i + LANES <= a.size:
                 whole(a, scale, kept, i)
             else:

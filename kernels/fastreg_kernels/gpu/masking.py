@@ -11,7 +11,7 @@ from fastreg_kernels.noise import Terms
 
 _TILE = 16384 if INTERPRETED else 1024  # elements per program
 _WARP_PLACES = 256  # a Philox block per thread
-_COUNTED = 16384  # bytes per program
+_COUNTED = 4096  # bytes per program
 
 
 @device_function
