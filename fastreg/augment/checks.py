@@ -1,7 +1,6 @@
 """Checks of the augmentation modules' options and inputs. An option's check returns it in a standard form."""
 
 from collections.abc import Callable
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ def number(low: float = -_MAX_FLOAT, high: float = _MAX_FLOAT, *, whole: bool = 
 
     def check(name: str, value: Any) -> float:
         value = _plain(value)
-        if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
+        if isinstance(value, bool) or not isinstance(value, int if whole else (int, float)):
             raise TypeError(f"{name} takes {'whole ' if whole else ''}numbers, but got {value!r}")
         if not low <= float(value) <= high or (strict and value == low):
             bounds = ["finite"] if high == _MAX_FLOAT else [f"at most {high:g}"]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -34,7 +34,10 @@ class ImageAugment(torch.nn.Module):
     fitted_std: Tensor | None
     fitted_whitening: Tensor | None
     _stages: dict[tuple, Stages]
-    __getattr__: Callable[[str], Any]
+
+    if TYPE_CHECKING:  # the options
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,

@@ -49,6 +49,14 @@ def test_each_image_draws_its_own_geometry(implementation):
     assert (torch.stack([*drawn, flipped]).corrcoef() - torch.eye(5)).abs().max() < 0.1
 
 
+def test_a_mask_can_follow_its_image(implementation):
+    x = ramps(9).contiguous()
+    with torch.random.fork_rng():
+        y = ImageAugment(30, zoom_range=0.2, brightness_range=(1, 1), erase_p=1e-9)(x)
+    mask = ImageAugment(30, zoom_range=0.2, interpolation_order=0)(x[:, :1])
+    assert (y[:, :1] - mask).abs().max() < 0.501
+
+
 def test_padded_crop(implementation):
     x = images(1, 1, 5, 6).clamp(min=1)
     augment = ImageAugment(crop_size=(4, 6), crop_padding=1, fill_mode="constant")

@@ -25,7 +25,7 @@ from fastreg_kernels.cpu.staging import inlined, staged
 
 class Planes(NamedTuple):
     values: Buffer
-    count: Value
+    channels: Value
     stride: Value
     pixels: Value
 
@@ -116,10 +116,10 @@ def _gray_share(channels: Value, channel: Value) -> Value:
 
 @inlined
 def recolour(planes: Any, steps: int, values: Any, table: Any) -> None:
-    size, limits = planes.count * planes.stride, (table[spec.LOWEST], table[spec.HIGHEST])
+    size, limits = planes.channels * planes.stride, (table[spec.LOWEST], table[spec.HIGHEST])
     if steps & spec.SHIFT_CHANNELS:
         bounds = _empty_range()
-        for channel in range(planes.count):
+        for channel in range(planes.channels):
             for i in range(0, planes.pixels, LANES):
                 bounds = _widen(bounds, plane_of(planes, channel), i, planes.pixels)
         bounds = _range(bounds)
@@ -131,8 +131,8 @@ def recolour(planes: Any, steps: int, values: Any, table: Any) -> None:
             _blend(planes.values, i, black, values[spec.BRIGHTNESS], limits)
     if steps & spec.ADJUST_CONTRAST:
         gray = 0.0
-        for channel in range(planes.count):
-            gray += _gray_share(planes.count, channel) * _moments(planes, channel, 0.0)[0]
+        for channel in range(planes.channels):
+            gray += _gray_share(planes.channels, channel) * _moments(planes, channel, 0.0)[0]
         for i in range(0, size, LANES):
             _blend(planes.values, i, gray, values[spec.CONTRAST], limits)
     if steps & spec.SATURATE:
@@ -140,7 +140,7 @@ def recolour(planes: Any, steps: int, values: Any, table: Any) -> None:
         for i in range(0, planes.pixels, LANES):
             _saturate(planes, i, factor, limits)
     if steps & spec.FILTER and values[spec.FILTERED] < 0:
-        for channel in range(planes.count):
+        for channel in range(planes.channels):
             if channel != values[spec.KEPT_CHANNEL]:
                 for i in range(0, planes.pixels, LANES):
                     fill(plane_of(planes, channel), i, planes.pixels, table[spec.BLACK])
@@ -158,8 +158,8 @@ def sample_terms(planes: Any, steps: int, rescale: float) -> Any:
     centre = mean = square = 0.0
     if steps & spec.CENTER:
         centre = planes.values[0]  # sums about one of the values do not cancel
-        for channel in range(planes.count):
+        for channel in range(planes.channels):
             moments = _moments(planes, channel, centre)
-            mean += moments[0] / planes.count
-            square += moments[1] / planes.count
+            mean += moments[0] / planes.channels
+            square += moments[1] / planes.channels
     return centre + mean, _gain(steps, rescale, square - mean * mean)

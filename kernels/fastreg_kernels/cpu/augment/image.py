@@ -112,7 +112,9 @@ def _augment(layout: str, depth: int) -> Body:
             base, at = images[0] + channel * a.source.channel_stride, i & (TILE - 1)
             down, across, pixels = tile.down.load(at), tile.across.load(at), []
             for square in taps.read(layout, a.source, base, tile.offsets + at, side):
-                x = square[0] if side == 1 else _lerp(_lerp(*square[:2], across), _lerp(*square[2:], across), down)
+                x = square[0]
+                if side == 2:
+                    x = _lerp(_lerp(x, square[1], across), _lerp(square[2], square[3], across), down)
                 pixels.append(where(down < 0, a.table[spec.CVAL], x))
             keep(a, images, planes, channel, top, i, pixels)
 

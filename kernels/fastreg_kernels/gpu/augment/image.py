@@ -198,7 +198,7 @@ def fastreg_augment(
                     row, column = pixels // output_width, pixels % output_width
                     erased = (row >= top) & (row < bottom) & (column >= left) & (column < right)
                     value = tl.where(erased, tl.load(table + spec.ERASE_VALUE), value)
-                results += (value,)
+                results += (value,)  # type: ignore[assignment]
             for k in tl.static_range(GROUP):
                 offsets = pixels * channels + (first + k) if INTERLEAVED else (first + k) * area + pixels
                 tl.store(y + offsets, results[k], pixels < area)
