@@ -34,6 +34,12 @@ def load_noise(
 
 
 @device_function
+def masked(x: tl.tensor, kept: tl.tensor, noise: Noise, KIND: tl.constexpr) -> tl.tensor:
+    x = x * tl.where(kept, noise.scale, 0.0)
+    return x + tl.where(kept, noise.kept_shift, noise.dropped_shift) if KIND == "alpha_dropout" else x
+
+
+@device_function
 def perturbed(x: tl.tensor, offsets: tl.tensor, noise: Noise, KIND: tl.constexpr) -> tl.tensor:
     """The perturbation of the values `x`, which lie at `offsets`. An empty kind leaves them alone."""
     if KIND == "gaussian_noise":
@@ -41,10 +47,7 @@ def perturbed(x: tl.tensor, offsets: tl.tensor, noise: Noise, KIND: tl.constexpr
     elif KIND == "gaussian_dropout":
         x = x * (1 + noise.scale * philox.normal(noise.key, offsets).to(x.dtype))
     elif KIND != "":
-        kept = philox.kept(noise.key, offsets, noise.threshold)
-        x = x * tl.where(kept, noise.scale, 0.0)
-        if KIND == "alpha_dropout":
-            x = x + tl.where(kept, noise.kept_shift, noise.dropped_shift)
+        x = masked(x, philox.kept(noise.key, offsets, noise.threshold), noise, KIND)
     return x
 
 

@@ -61,9 +61,13 @@ class Kernel:
         tensors: Sequence[Any],
         scalars: Sequence[float],
         warps: int = 4,
+        registers: int | None = None,
         **constants: Any,
     ) -> None:
-        """`tensors` are on one device, and the first is not None."""
+        """`tensors` are on one device, and the first is not None.
+
+        Given `registers` per thread, NVIDIA's assembler uses no more, and uses them to issue loads early.
+        """
         grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes may overflow, as they do on a GPU
@@ -73,17 +77,19 @@ class Kernel:
         index = first.get_device()
         if index >= 0 and index != torch.cuda.current_device():
             with torch.cuda.device(index):
-                return self(grid, tensors, scalars, warps, **constants)
+                return self(grid, tensors, scalars, warps, registers, **constants)
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         kinds = [a if a is None else (t.dtype, not a % VECTOR_BYTES) for t, a in zip(tensors, addresses, strict=True)]
-        key = (index, warps, *kinds, *constants.items())
+        key = (index, warps, registers, *kinds, *constants.items())
         found = self.compiled.get(key)
         if found is not None:
             compiled, values = found
             compiled[grid](*addresses, *scalars, *values, stream=driver.active.get_current_stream(index))
             return
-        compiled = self.jitted[grid](*tensors, *scalars, **constants, num_warps=warps)
-        if compiled.metadata.target.backend == "cuda":  # AMD's also specialises on the size of each storage
+        nvidia = driver.active.get_current_target().backend == "cuda"
+        options = {"num_warps": warps} | ({"maxnreg": registers} if nvidia else {})
+        compiled = self.jitted[grid](*tensors, *scalars, **constants, **options)
+        if nvidia:  # AMD's also specialises on the size of each storage
             self.compiled[key] = compiled, [constants[name] for name in self.constants]
 
 
@@ -91,6 +97,13 @@ class Kernel:
 def widened(values: tl.tensor) -> tl.tensor:
     """In the dtype that arithmetic is done in: float64 for float64, otherwise float32."""
     return values.to(tl.float64 if values.dtype == tl.float64 else tl.float32)
+
+
+@device_function
+def laid_out_like(values: tl.tensor, loaded: tl.tensor) -> tl.tensor:
+    """`values`, in the same threads as the floats `loaded`. Triton may otherwise pass what does not depend on a load
+    through shared memory. The comparison is always false, and LLVM removes it."""
+    return tl.where(loaded < loaded, tl.full(values.shape, 0, values.dtype), values)
 
 
 @device_function

@@ -39,9 +39,15 @@ def block(key: tl.tensor, counter: tl.tensor) -> tuple:
 
 
 @device_function
+def _unsigned(offsets: tl.tensor) -> tl.tensor:
+    """Triton sees that neighbours share a quotient, but not that they share the result of a shift."""
+    return offsets.to(tl.uint64 if offsets.dtype.primitive_bitwidth == 64 else tl.uint32)
+
+
+@device_function
 def kept(key: tl.tensor, offsets: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """Whether the mask keeps the elements at `offsets`."""
-    w0, w1, w2, w3 = block(key, offsets >> 3)
+    w0, w1, w2, w3 = block(key, _unsigned(offsets) // 8)
     upper = (offsets & 4) != 0
     word = tl.where((offsets & 2) != 0, tl.where(upper, w3, w1), tl.where(upper, w2, w0))
     word = tl.where((offsets & 1) != 0, (word << 16) | (word >> 16), word)
@@ -56,7 +62,7 @@ def _approximate(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
 @device_function
 def normal(key: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     """The float32 standard normals at `offsets`."""
-    w0, w1, w2, w3 = block(key, offsets >> 2)
+    w0, w1, w2, w3 = block(key, _unsigned(offsets) // 4)
     upper = (offsets & 2) != 0
     # Read as signed, a word gives u or u - 1, whichever is nearer zero, and an angle within [-pi, pi].
     v = tl.where(upper, w2, w0).to(tl.int32).to(tl.float32) * 2.0**-32 + 2.0**-33

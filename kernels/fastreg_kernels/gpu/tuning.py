@@ -9,9 +9,7 @@ class Tuning(NamedTuple):
     """All are powers of two. An H100 needs about 32 KB of loads in flight per multiprocessor to fill its bus."""
 
     threads: int = 128  # per program
-    resident_threads: int = 1024  # assumed to fit on a multiprocessor
-    # A channels-last norm runs one large program per multiprocessor, as each program reads every one's partial sums.
-    merging_threads: int = 512
+    resident_threads: int = 512  # per multiprocessor: as many as fit at 128 registers each
     elementwise_vectors: int = 2  # 16-byte loads per thread in dropout and noise
     vectors: int = 8  # 16-byte loads per thread and step of a chain, over all its inputs
     row_bytes: int = 128  # of a tile's row, when rows are pixels

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from fastreg_kernels import noise
@@ -14,7 +15,7 @@ from fastreg_kernels.gpu.chain.forward_kernels import fastreg_forward, fastreg_m
 from fastreg_kernels.gpu.chain.plan import Plan, Work, plan
 from fastreg_kernels.gpu.chain.steps import Steps
 
-_MOMENTS = Work(inputs=1, per_channel=True, merges=True)
+_SMOOTH = ("silu", "gelu", "gelu_tanh")
 _LINEAR_PART = {"alpha_dropout": "dropout", "gaussian_noise": ""}
 _GRADIENT_CHANNELS, _GRADIENT_TERMS = 16, 32
 
@@ -30,10 +31,12 @@ class _Call(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _call(chain: Chain, inputs: int, merges: bool, backward: bool) -> _Call:
     kind = _LINEAR_PART.get(chain.noise, chain.noise) if backward else chain.noise
-    steps = Steps(chain.pre, chain.norm, chain.post, kind, chain.window, chain.padding, chain.winners_suffice())
+    kinds = map(tl.constexpr, (chain.pre, chain.norm, chain.post, kind))
+    steps = Steps(*kinds, chain.window, chain.padding, chain.winners_suffice())
     pool = Chain(window=chain.window, padding=chain.padding, ceil_mode=chain.ceil_mode) if chain.window else None
     numbers = (chain.pre_slope, chain.post_slope, chain.eps, *noise.terms(chain.noise, chain.amount))
-    return _Call(steps, Work(inputs, bool(chain.norm), merges, pool, backward), numbers)
+    heavy = (chain.pre in _SMOOTH or chain.post in _SMOOTH) + (kind != "")
+    return _Call(steps, Work(inputs, bool(chain.norm), merges, heavy, pool, backward), numbers)
 
 
 def _plan(x: Tensor, work: Work) -> Plan:
@@ -55,18 +58,18 @@ def _exchange_moments(table: Tensor, exchange: Exchange) -> Tensor:
 def forward(chain: Chain, tensors: Forward, exchange: Exchange | None = None) -> None:
     x, table, terms = tensors.x, None, 0
     if chain.norm == "batch":
-        tile, sizes, programs, warps, terms = _plan(x, _MOMENTS)
+        tile, sizes, programs, options, terms = _plan(x, Work(1, True, True, chain.pre in _SMOOTH))
         table = _table(x, 1 + terms)
         fastreg_moments(
-            programs, (x, table, tensors.batches), (*sizes, chain.pre_slope), warps, PRE=chain.pre, TILE=tile
+            programs, (x, table, tensors.batches), (*sizes, chain.pre_slope), *options, PRE=chain.pre, TILE=tile
         )
         if exchange is not None:
             table, terms = _exchange_moments(table, exchange), 1
     steps, work, numbers = _call(chain, 1 + chain.residual, table is not None, False)
-    tile, sizes, programs, warps, _ = _plan(x, work)
+    tile, sizes, programs, options, _ = _plan(x, work)
     pointers = (*tensors[:6], tensors.batches if chain.momentum is None else None, *tensors[7:], table)
     scalars = (*sizes, *numbers, terms, chain.momentum or 0.0)
-    fastreg_forward(programs, pointers, scalars, warps, STEPS=steps, TILE=tile)
+    fastreg_forward(programs, pointers, scalars, *options, STEPS=steps, TILE=tile)
 
 
 def _launch_backward(
@@ -75,10 +78,10 @@ def _launch_backward(
     """`tensors` are a `Backward`'s, with None for the gradients to skip. Returns the partial sums, if asked to."""
     inputs = 1 + (not chain.window) + (tensors[2] is not None)
     steps, work, numbers = _call(chain, inputs, reduce or sums is not None, True)
-    tile, sizes, programs, warps, terms = _plan(like, work)
+    tile, sizes, programs, options, terms = _plan(like, work)
     partials = _table(like, terms) if reduce else None
     scalars = (*sizes, *numbers, 0 if sums is None else sums.shape[0], share)
-    fastreg_backward(programs, (*tensors, partials, sums), scalars, warps, STEPS=steps, TILE=tile)
+    fastreg_backward(programs, (*tensors, partials, sums), scalars, *options, STEPS=steps, TILE=tile)
     return partials
 
 

@@ -108,8 +108,11 @@ def fastreg_backward(
             if grad_residual is not None:
                 write(grad_residual, site, grad, TILE)
             if partials is not None:
-                sum_g += thread_sum(tl.where(site.inside, grad, 0.0), TILE)
-                sum_gx += thread_sum(tl.where(site.inside, grad * centred, 0.0), TILE)
+                grad = tl.where(site.inside, grad, 0.0)
+                if TILE.grain != TILE.vector:  # a neighbour's value may not be finite
+                    centred = tl.where(site.inside, centred, 0.0)
+                sum_g += thread_sum(grad, TILE)
+                sum_gx += thread_sum(grad * centred, TILE)
             if sums is not None:
                 grad = grad - level - centred * slope
             if STEPS.norm != "":

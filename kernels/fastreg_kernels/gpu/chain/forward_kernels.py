@@ -15,6 +15,7 @@ from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.pool import find_cells, pool, pooled_site
 from fastreg_kernels.gpu.chain.steps import Numbers, recompute
 from fastreg_kernels.gpu.chain.tiles import (
+    ROWS,
     find_place,
     indexed,
     lane_sum,
@@ -28,7 +29,7 @@ from fastreg_kernels.gpu.chain.tiles import (
     write,
 )
 from fastreg_kernels.gpu.dropout import load_noise, perturbed
-from fastreg_kernels.gpu.launch import Kernel, device_function, scalar, widened
+from fastreg_kernels.gpu.launch import Kernel, device_function, laid_out_like, scalar, widened
 
 
 @device_function
@@ -73,20 +74,22 @@ def fastreg_moments(
     origin = activate(_typical(x, sizes, place.channel), slope, PRE)
 
     # A thread sums deviations from a pivot of its own, which follows its mean: they cancel at no mean or outlier.
-    pivot = thread_zeros(slope, TILE)
-    count, first, second = pivot, pivot, pivot
+    site = locate(sizes, place, place.split, TILE)
+    pivot = thread_sum(tl.where(site.inside, activate(read(x, site, sizes, TILE), slope, PRE), 0.0), TILE)
+    seen = laid_out_like(thread_sum(site.counted.to(tl.int32), TILE), pivot)
+    if TILE.planes and TILE.grain != TILE.vector:  # a thread's own first values may come in a later tile
+        pivot, seen = tl.sum(pivot, ROWS, keep_dims=True), tl.sum(seen, ROWS, keep_dims=True)
+    count = thread_zeros(slope, TILE)
+    pivot, first, second = count + pivot / tl.maximum(seen, 1), count, count
     step = place.steps * 0
     while step < place.steps:
         site = locate(sizes, place, tile_at(place, step, False), TILE)
         values = activate(read(x, site, sizes, TILE), slope, PRE)
-        before = count
-        count += thread_sum(site.inside.to(slope.dtype), TILE)
-        share = 1 / tl.maximum(count, 1.0)
-        pivot = tl.where(before == 0, thread_sum(tl.where(site.inside, values, 0.0), TILE) * share, pivot)
+        count += laid_out_like(thread_sum(site.counted.to(tl.int32), TILE), first)
         deviations = tl.where(site.inside, values - pivot, 0.0)
         first += thread_sum(deviations, TILE)
         second += thread_sum(deviations * deviations, TILE)
-        moved = pivot + first * share
+        moved = pivot + first * (1 / tl.maximum(count, 1.0))
         first, second = _shifted(count, first, second, moved - pivot)
         pivot = moved
         step += 1

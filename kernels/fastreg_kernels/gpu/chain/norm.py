@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from fastreg_kernels.gpu.chain.plan import Sizes
-from fastreg_kernels.gpu.chain.tiles import Place, spread
+from fastreg_kernels.gpu.chain.tiles import DEPTH, Place, spread
 from fastreg_kernels.gpu.launch import device_function, widened
 
 
@@ -44,16 +44,18 @@ def merge_partials(
     table: tl.tensor, terms: tl.tensor, channel: tl.tensor, channels: tl.tensor, AT_ONCE: tl.constexpr
 ) -> tuple:
     """The two totals of each channel."""
-    first = tl.full((AT_ONCE, channel.shape[0]), 0, tl.float64)
+    AXIS: tl.constexpr = DEPTH - 1  # the one that gets threads last, so that a warp reads neighbouring channels
+    term = tl.expand_dims(tl.arange(0, AT_ONCE), 1 - AXIS)
+    entry = table + term * 2 * channels.to(tl.int64) + tl.expand_dims(channel, AXIS)
+    first = tl.full(entry.shape, 0, tl.float64)
     second = first
     start = terms * 0
     while start < terms:
-        term = start + tl.arange(0, AT_ONCE)[:, None]
-        entry = table + term.to(tl.int64) * 2 * channels + channel[None, :]
-        first += tl.load(entry, term < terms, 0.0)
-        second += tl.load(entry + channels, term < terms, 0.0)
+        row, live = entry + start * 2 * channels.to(tl.int64), start + term < terms
+        first += tl.load(row, live, 0.0)
+        second += tl.load(row + channels, live, 0.0)
         start += AT_ONCE
-    return tl.sum(first, 0), tl.sum(second, 0)
+    return tl.sum(first, AXIS), tl.sum(second, AXIS)
 
 
 @device_function

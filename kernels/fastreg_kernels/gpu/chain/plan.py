@@ -21,14 +21,16 @@ from fastreg_kernels.gpu.launch import NARROW_LIMIT, VECTOR_BYTES, hardware
 from fastreg_kernels.gpu.tuning import Tuning
 
 _MOST_STEPS = 512  # bounds the rounding of a thread's float32 sums
-_MOST_WAVES = 8
-_SETUP_STEPS = 1.5  # a program's fixed cost
+_FULL_ENOUGH = 0.7  # the share of the chip that a single wave of programs must fill
+_MANY_WAVES = 6  # otherwise there are so many that the last, partial one hardly counts
+_FEWEST_STEPS = 4  # worth a program's fixed cost
 _MERGE_COST = 4  # of reading one partial sum, in elements
 _FOLDED_COLUMNS = 128
+_REGISTER_FILE = 2**16
 
 
 class Tile(NamedTuple):
-    """Compile-time. Values have the shape [planes or 1, depth, rows, columns]."""
+    """Compile-time. Values have four axes: planes, depth, rows and columns."""
 
     planes: int  # 0 for columns
     depth: int  # vectors of one thread that share their channels
@@ -36,6 +38,7 @@ class Tile(NamedTuple):
     columns: int
     vector: int  # elements per access
     grain: int  # maps start and end at multiples of this; below `vector`, some vectors straddle an end
+    tail: bool  # the tensor itself may end within a vector
     paired: bool  # a vector holds both columns of its pooling cells
     folded: bool  # one program holds every column of a channel, and adds them up
     terms: int  # partial sums per channel that are read at once
@@ -63,7 +66,7 @@ class Plan(NamedTuple):
     tile: Tile
     sizes: Sizes
     programs: int
-    warps: int
+    options: tuple[int, int | None]  # warps, and registers per thread
     terms: int  # partial sums per channel that a reduction writes
 
 
@@ -73,6 +76,7 @@ class Work(NamedTuple):
     inputs: int  # tensors of x's size that it reads
     per_channel: bool
     merges: bool  # it writes or reads partial sums
+    heavy: int  # steps that need many registers per element
     pool: Chain | None = None  # only its window, padding and ceil_mode are set
     backward: bool = False
 
@@ -85,23 +89,22 @@ def _power_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _splits(tiles: int, groups: int, slots: int, merge_steps: float) -> int:
-    """How many programs share a group's tiles: the count whose waves of `slots` programs should end soonest."""
-    fewest = _ceil_div(tiles, _MOST_STEPS)
-    full_waves = [waves * slots // groups for waves in range(1, _MOST_WAVES + 1)]
-    candidates = {min(max(splits, fewest), tiles) for splits in (*full_waves, *(2**k for k in range(12)))}
-
-    def steps(splits: int) -> float:
-        return _ceil_div(groups * splits, slots) * (_ceil_div(tiles, splits) + _SETUP_STEPS + splits * merge_steps)
-
-    return min(sorted(candidates), key=steps)
+def _splits(tiles: int, groups: int, slots: int, one_wave: bool, merge_steps: float) -> int:
+    """How many programs share a group's tiles, if `slots` run at once and each split costs each `merge_steps`."""
+    splits = slots // groups
+    if not one_wave or splits * groups < _FULL_ENOUGH * slots:
+        splits = max(splits, min(_ceil_div(_MANY_WAVES * slots, groups), tiles // _FEWEST_STEPS))
+    if merge_steps:
+        splits = min(splits, int(math.sqrt(tiles / merge_steps)))  # minimises tiles / splits + splits * merge_steps
+    return min(max(splits, _ceil_div(tiles, _MOST_STEPS)), tiles)
 
 
 def _unpooled(shape: torch.Size, last: bool, vector: int, work: Work, tuning: Tuning) -> tuple[Sizes, bool, int]:
     """The sizes, whether rows are vectors of planes, and the grain."""
     total = shape.numel()
+    grain = math.gcd(total // shape[0], vector)
     if not work.per_channel:
-        return Sizes(total, 1, 1, vector, _ceil_div(total, vector), 1), False, math.gcd(total // shape[0], vector)
+        return Sizes(total, 1, 1, vector, _ceil_div(total, vector), 1), False, grain
     channels = shape[1]
     inner = 1 if last else total // (shape[0] * channels)
     if inner > tuning.small_plane:
@@ -109,7 +112,7 @@ def _unpooled(shape: torch.Size, last: bool, vector: int, work: Work, tuning: Tu
         across = _ceil_div(inner + vector - grain, vector)
         return Sizes(total, channels, inner, channels, shape[0] * across, 1, across), True, grain
     span = math.lcm(channels * inner, vector)
-    return Sizes(total, channels, inner, span, _ceil_div(total, span), 1), False, math.gcd(channels * inner, vector)
+    return Sizes(total, channels, inner, span, _ceil_div(total, span), 1), False, grain
 
 
 def _pooled(shape: torch.Size, last: bool, vector: int, pool: Chain, backward: bool) -> tuple[Sizes, int]:
@@ -118,6 +121,8 @@ def _pooled(shape: torch.Size, last: bool, vector: int, pool: Chain, backward: b
     pooled = pool.pooled(height), pool.pooled(width)
     down, across = (_ceil_div(height, 2), _ceil_div(width, 2)) if backward else pooled
     vector = math.gcd(channels, vector) if last else math.gcd(width, 2 * pooled[1], vector)
+    if not last and 2 * pooled[1] > width:  # the last window has no pair of its own
+        vector = 1
     if not last and vector > 1:
         across //= vector // 2
     rows = samples * down * across
@@ -128,26 +133,32 @@ def _pooled(shape: torch.Size, last: bool, vector: int, pool: Chain, backward: b
 def plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, work: Work, tuning: Tuning) -> Plan:
     """`last` says that the layout is channels last."""
     full = VECTOR_BYTES // itemsize
-    loads = max(1, tuning.vectors // _power_above(work.inputs))
+    loads = max(1, tuning.vectors // _power_above(work.inputs) >> work.heavy)
     if work.pool is None:
         sizes, planar, grain = _unpooled(shape, last, full, work, tuning)
-        vector, paired = full, False
-        depth, repeats = (loads if grain == full else max(1, loads // 2)), 1
+        vector, tail, paired = full, shape[1:].numel() % full != 0, False
+        depth, repeats = (max(1, loads // 2) if tail and (work.inputs == 1 or not planar) else loads), 1
     else:
         sizes, vector = _pooled(shape, last, full, work.pool, work.backward)
-        planar, grain, paired = not last, vector, not last and vector > 1
+        planar, grain, tail, paired = not last, vector, False, not last and vector > 1
         taps = 2 if paired else 4
         depth = taps if work.backward else 1
         repeats = max(1, min(loads * full // vector, 2 * loads) // (taps * (work.pool.window - 1) * 2))
 
+    # A cell's four vectors cannot be taken fewer at a time, so a demanding pool gets twice the registers.
+    demanding = work.pool is not None and (work.heavy or work.inputs > 1 or itemsize == 8)
+    resident = tuning.resident_threads // 2 if demanding else tuning.resident_threads
     pixels = not planar and sizes.inner == 1
-    threads = tuning.merging_threads if work.merges and pixels else tuning.threads
+    # Each program reads the partial sums of all that share its channels, so over pixels they are few and large.
+    threads = resident if work.merges and pixels else tuning.threads
     folded = not planar and work.merges and sizes.channels < sizes.span <= _FOLDED_COLUMNS
     if planar:
         planes = lanes = min(tuning.planes, _power_above(sizes.channels))
         columns = vector
     else:
         widest = tuning.row_bytes // VECTOR_BYTES * vector * (1 if pixels else 2)
+        if -sizes.span % widest >= max(widest // 2, sizes.span // 8):  # the last block would be half empty
+            widest //= 2
         planes = 0
         columns = lanes = _power_above(sizes.span) if folded else min(_power_above(sizes.span), widest)
     rows = max(1, threads * repeats * vector // (columns * max(planes, 1)))
@@ -156,12 +167,15 @@ def plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, wor
 
     multiprocessors, warp_size = hardware(device)
     terms_per_split = 1 if folded else sizes.span // sizes.channels
-    splits = tiles
+    splits, registers = tiles, None
     if work.per_channel:
-        resident = 1 if work.merges and pixels else tuning.resident_threads // threads
         merge_steps = work.merges * _MERGE_COST * terms_per_split * lanes / (threads * loads * full)
-        splits = _splits(tiles, groups, multiprocessors * resident, merge_steps)
+        slots = multiprocessors * resident // threads
+        # A pool over planes keeps few loads in flight per thread, so it needs as many threads as will fit.
+        splits = _splits(tiles, groups, slots, not (planar and work.pool), merge_steps)
+        registers = min(_REGISTER_FILE // resident, 255)
     wide = max(sizes.total, sizes.span) >= NARROW_LIMIT
     terms = max(1, threads * (1 if planar else 4) // lanes)
-    tile = Tile(planes, depth, rows, columns, vector, grain, paired, folded, terms, wide)
-    return Plan(tile, sizes._replace(groups=groups), groups * splits, threads // warp_size, splits * terms_per_split)
+    tile = Tile(planes, depth, rows, columns, vector, grain, tail, paired, folded, terms, wide)
+    options = threads // warp_size, registers
+    return Plan(tile, sizes._replace(groups=groups), groups * splits, options, splits * terms_per_split)

@@ -9,9 +9,9 @@ from fastreg_kernels.gpu import philox
 from fastreg_kernels.gpu.chain.activations import activate, flat
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.steps import Numbers, recompute
-from fastreg_kernels.gpu.chain.tiles import Place, Site, along, multiple, quotient, spread
-from fastreg_kernels.gpu.dropout import perturbed
-from fastreg_kernels.gpu.launch import device_function, widened
+from fastreg_kernels.gpu.chain.tiles import COLUMNS, DEPTH, ROWS, Place, Site, along, multiple, quotient, spread
+from fastreg_kernels.gpu.dropout import masked, perturbed
+from fastreg_kernels.gpu.launch import device_function, laid_out_like, widened
 
 _TAP = tl.constexpr(chain.WINNER_TAP)
 _DROPPED = tl.constexpr(chain.WINNER_DROPPED)
@@ -29,7 +29,7 @@ class Cells(NamedTuple):
 
 @device_function
 def find_cells(sizes: Sizes, tile: tl.tensor, TILE: tl.constexpr) -> Cells:
-    row = tile * TILE.rows + along(TILE.rows, 2)
+    row = tile * TILE.rows + along(TILE.rows, ROWS)
     line = quotient(row, sizes.across)
     sample = quotient(line, sizes.down)
     return Cells(sample, line - sample * sizes.down, row - line * sizes.across, row < sizes.rows)
@@ -52,18 +52,18 @@ def _site(
         offsets = ((cells.sample * sizes.channels + spread(place.channel, TILE)) * height + h) * width + w
         inside = inside & spread(place.live, TILE)
     else:
-        column, vectors = along(TILE.columns, 3), sizes.channels // TILE.vector
+        column, vectors = along(TILE.columns, COLUMNS), sizes.channels // TILE.vector
         vector = place.group * (TILE.columns // TILE.vector) + column // TILE.vector
         offsets = (((cells.sample * height + h) * width + w) * vectors + vector) * TILE.vector + column % TILE.vector
         inside = inside & (vector < vectors)
-    return Site(offsets, inside, inside, inside)
+    return Site(offsets, inside, inside, inside, inside)
 
 
 @device_function
 def _input_site(sizes: Sizes, place: Place, cells: Cells, dh: tl.tensor, dw: tl.tensor, TILE: tl.constexpr) -> Site:
     """The input at (dh, dw) from each cell's corner; if paired, with the element to its right."""
     if TILE.paired:
-        w, width = cells.across * TILE.vector + dw + along(TILE.vector, 3), multiple(sizes.width, TILE.vector)
+        w, width = cells.across * TILE.vector + dw + along(TILE.vector, COLUMNS), multiple(sizes.width, TILE.vector)
     else:
         w, width = cells.across * 2 + dw, sizes.width
     return _site(sizes, place, cells, cells.line * 2 + dh, w, sizes.height, width, TILE)
@@ -71,7 +71,7 @@ def _input_site(sizes: Sizes, place: Place, cells: Cells, dh: tl.tensor, dw: tl.
 
 @device_function
 def _pooled_column(cells: Cells, TILE: tl.constexpr) -> tl.tensor:
-    return cells.across * (TILE.vector // 2) + along(TILE.vector // 2, 3) if TILE.paired else cells.across
+    return cells.across * (TILE.vector // 2) + along(TILE.vector // 2, COLUMNS) if TILE.paired else cells.across
 
 
 @device_function
@@ -95,20 +95,30 @@ def _candidates(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple:
-    """What the pool compares, and the bits that a winner gets besides its position. Padding never wins."""
+    """What the pool compares, and the bits that a winner gets besides its position."""
     raw, _, summed = recompute(x, residual, site, sizes, numbers, STEPS, TILE)
-    values = perturbed(activate(summed, numbers.post_slope, STEPS.post), site.offsets, numbers.noise, STEPS.noise)
+    values = activate(summed, numbers.post_slope, STEPS.post)
     flags = tl.full(values.shape, 0, tl.int32)
+    if STEPS.winners_suffice and (STEPS.noise == "dropout" or STEPS.noise == "alpha_dropout"):
+        kept = laid_out_like(philox.kept(numbers.noise.key, site.offsets, numbers.noise.threshold), raw)
+        values, flags = masked(values, kept, numbers.noise, STEPS.noise), tl.where(kept, flags, _DROPPED)
+    else:
+        values = perturbed(values, site.offsets, numbers.noise, STEPS.noise)
     if STEPS.winners_suffice:
-        if STEPS.noise == "dropout" or STEPS.noise == "alpha_dropout":
-            flags = tl.where(philox.kept(numbers.noise.key, site.offsets, numbers.noise.threshold), flags, _DROPPED)
         flags = tl.where(flat(raw, STEPS.pre) | flat(summed, STEPS.post), _BLOCKED, flags)
-    return tl.where(site.inside, values, float("-inf")), flags
+    return values, flags
+
+
+@device_function
+def _nearest_tap(window: tl.tensor, TAP: tl.constexpr, size: tl.tensor, PADDING: tl.constexpr) -> tl.tensor:
+    """A tap beyond the map repeats the nearest one within, which changes neither the first maximum nor the last NaN."""
+    start = window * 2 - PADDING
+    return tl.minimum(tl.maximum(start + TAP, 0), size - 1) - start
 
 
 @device_function
 def _side(pairs: tl.tensor, RIGHT: tl.constexpr) -> tl.tensor:
-    left, right = tl.split(tl.reshape(pairs, (pairs.shape[0], 1, pairs.shape[2], pairs.shape[3] // 2, 2)))
+    left, right = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1], pairs.shape[2], pairs.shape[3] // 2, 2)))
     return right if RIGHT else left
 
 
@@ -124,31 +134,38 @@ def pool(
     TILE: tl.constexpr,
 ) -> tuple:
     """Each window's maximum and winner."""
-    best = float("-inf")
-    # If nothing exceeds -inf, the first tap that is not padding wins.
-    winner = (
-        tl.where(cells.line == 0, STEPS.window, 0) + tl.where(_pooled_column(cells, TILE) == 0, 1, 0)
-    ) * STEPS.padding
-    for i in tl.static_range(STEPS.window):
-        for j in tl.static_range(STEPS.window):
+    WINDOW: tl.constexpr = STEPS.window
+    PAD: tl.constexpr = STEPS.padding
+    for i in tl.static_range(WINDOW):
+        row = _nearest_tap(cells.line, i, sizes.height, PAD)
+        if TILE.paired:
+            site = _input_site(sizes, place, cells, row - PAD, 0, TILE)
+            pairs, pair_flags = _candidates(x, residual, site, sizes, numbers, STEPS, TILE)
+        for j in tl.static_range(WINDOW):
             if not TILE.paired:
-                site = _input_site(sizes, place, cells, i - STEPS.padding, j - STEPS.padding, TILE)
+                column = _nearest_tap(cells.across, j, sizes.width, PAD)
+                site = _input_site(sizes, place, cells, row - PAD, column - PAD, TILE)
                 values, flags = _candidates(x, residual, site, sizes, numbers, STEPS, TILE)
+            elif j - PAD == 0 or j - PAD == 1:
+                column, values, flags = j, _side(pairs, j - PAD), _side(pair_flags, j - PAD)
+            else:  # in the pair to the left or to the right
+                column = _nearest_tap(_pooled_column(cells, TILE), j, sizes.width, PAD)
+                site = _input_site(sizes, place, cells, row - PAD, 2 - 4 * PAD, TILE)
+                values, flags = _candidates(x, residual, site, sizes, numbers, STEPS, TILE)
+                values = tl.where(column == j, _side(values, PAD), _side(pairs, 1 - PAD))
+                flags = tl.where(column == j, _side(flags, PAD), _side(pair_flags, 1 - PAD))
+            flags |= row * STEPS.window + column
+            if i + j == 0:
+                best, winner = values, flags
             else:
-                if j == 0 or (j + STEPS.padding) % 2 == 0:
-                    site = _input_site(
-                        sizes, place, cells, i - STEPS.padding, ((j + STEPS.padding) // 2 - STEPS.padding) * 2, TILE
-                    )
-                    pairs, pair_flags = _candidates(x, residual, site, sizes, numbers, STEPS, TILE)
-                values, flags = _side(pairs, (j + STEPS.padding) % 2), _side(pair_flags, (j + STEPS.padding) % 2)
-            wins = (values > best) | (values != values)
-            best, winner = tl.where(wins, values, best), tl.where(wins, flags | (i * STEPS.window + j), winner)
+                wins = (values > best) | (values != values)
+                best, winner = tl.where(wins, values, best), tl.where(wins, flags, winner)
     return best, winner
 
 
 @device_function
 def _doubled(values: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.join(values, values), (values.shape[0], 1, values.shape[2], values.shape[3] * 2))
+    return tl.reshape(tl.join(values, values), (values.shape[0], values.shape[1], values.shape[2], values.shape[3] * 2))
 
 
 @device_function
@@ -164,15 +181,19 @@ def unpool(
 ) -> tuple:
     """The site of the cells' elements, and the gradient that the windows over them send there."""
     if TILE.paired:
-        dh, dw = along(2, 1), along(TILE.vector, 3) % 2
+        dh, dw = along(2, DEPTH), along(TILE.vector, COLUMNS) % 2
         site = _input_site(sizes, place, cells, dh, 0, TILE)
     else:
-        dh, dw = along(4, 1) // 2, along(4, 1) % 2
+        dh, dw = (
+            along(4, DEPTH) % 2,
+            along(4, DEPTH) // 2,
+        )  # by columns: if these looked contiguous, threads would share a cell
         site = _input_site(sizes, place, cells, dh, dw, TILE)
+    OVERLAPS: tl.constexpr = STEPS.window - 1
     NEIGHBOUR: tl.constexpr = 2 * STEPS.padding - 1  # the side on which another window of 3 overlaps a cell
     grad = tl.full(site.offsets.shape, 0, numbers.pre_slope.dtype)
-    for a in tl.static_range(STEPS.window - 1):
-        for b in tl.static_range(STEPS.window - 1):
+    for a in tl.static_range(OVERLAPS):
+        for b in tl.static_range(OVERLAPS):
             window = pooled_site(sizes, place, cells, a * NEIGHBOUR, b * NEIGHBOUR, TILE)
             sent = widened(tl.load(grad_y + window.offsets, window.inside))
             winner = tl.load(winners + window.offsets, window.inside, _BLOCKED).to(tl.int32)

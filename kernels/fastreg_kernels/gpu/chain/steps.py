@@ -15,10 +15,10 @@ from fastreg_kernels.gpu.launch import device_function
 class Steps(NamedTuple):
     """The fields of a `Chain` that kernels are specialised on."""
 
-    pre: str
-    norm: str
-    post: str
-    noise: str
+    pre: tl.constexpr  # Triton 3.6 cannot pass a bare string on to another function
+    norm: tl.constexpr
+    post: tl.constexpr
+    noise: tl.constexpr
     window: int
     padding: int
     winners_suffice: bool

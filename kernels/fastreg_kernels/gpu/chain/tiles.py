@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.launch import device_function, widened
+
+# Triton hands its threads to a tile's contiguous axis, and then to the others: from the first in 3.6, from the last
+# since. Rows must get them, so that a thread holds the whole depth.
+DEPTH, ROWS = map(tl.constexpr, (2, 1) if triton.__version__.startswith("3.6.") else (1, 2))
+COLUMNS = tl.constexpr(3)
 
 
 class Place(NamedTuple):
@@ -27,6 +33,7 @@ class Site(NamedTuple):
     inside: tl.tensor  # the element is this program's
     whole: tl.tensor  # and so is all of its vector
     readable: tl.tensor  # its vector is needed, and lies within the tensor
+    counted: tl.tensor  # adds up, by `thread_sum`, to the elements that are inside
 
 
 @device_function
@@ -43,10 +50,9 @@ def multiple(n: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def indexed(sizes: tuple, TILE: tl.constexpr) -> Sizes:
+def indexed(sizes: tl.tuple, TILE: tl.constexpr) -> Sizes:
     """The `Sizes` in the tile's offset type."""
-    n = [size.to(tl.int64 if TILE.wide else tl.int32) for size in sizes]
-    return Sizes(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10], n[11])
+    return Sizes(*[size.to(tl.int64 if TILE.wide else tl.int32) for size in sizes])
 
 
 @device_function
@@ -56,8 +62,8 @@ def find_place(sizes: Sizes, TILE: tl.constexpr, POOLED: tl.constexpr, REVERSED:
         program = programs - 1 - program
     split, splits = quotient(program, sizes.groups), quotient(programs, sizes.groups)
     group = program - split * sizes.groups
-    ROWS: tl.constexpr = TILE.rows if POOLED else TILE.rows * TILE.depth
-    steps = quotient((sizes.rows + (ROWS - 1)) // ROWS - split + splits - 1, splits)
+    AT_ONCE: tl.constexpr = TILE.rows if POOLED else TILE.rows * TILE.depth
+    steps = quotient((sizes.rows + (AT_ONCE - 1)) // AT_ONCE - split + splits - 1, splits)
     if TILE.planes:
         lane = group * TILE.planes + tl.arange(0, TILE.planes)
         channel, repeat = tl.minimum(lane, sizes.channels - 1), lane * 0
@@ -90,28 +96,29 @@ def spread(lanes: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 @device_function
 def thread_zeros(like: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Zeros in the shape of `thread_sum`."""
-    return tl.full((TILE.planes if TILE.planes else 1, 1, TILE.rows, 1 if TILE.planes else TILE.columns), 0, like.dtype)
+    lanes = spread(tl.full((TILE.planes if TILE.planes else TILE.columns,), 0, like.dtype), TILE)
+    return lanes + (along(TILE.rows, ROWS) * 0).to(like.dtype)
 
 
 @device_function
 def thread_sum(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Add up the values of each lane that one thread holds."""
     if TILE.depth > 1:
-        values = tl.sum(values, 1, keep_dims=True)
+        values = tl.sum(values, DEPTH, keep_dims=True)
     if TILE.planes:
-        values = tl.sum(values, 3, keep_dims=True)
+        values = tl.sum(values, COLUMNS, keep_dims=True)
     return values
 
 
 @device_function
 def lane_sum(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """From thread sums to one value per lane."""
-    return tl.reshape(tl.sum(values, 2), (TILE.planes if TILE.planes else TILE.columns,))
+    return tl.reshape(tl.sum(values, ROWS), (TILE.planes if TILE.planes else TILE.columns,))
 
 
 @device_function
 def along(COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    """0 .. COUNT - 1 along the depth (1), the rows (2) or the columns (3) of a tile."""
+    """0 .. COUNT - 1 along DEPTH, ROWS or COLUMNS."""
     index = tl.arange(0, COUNT)
     if AXIS == 1:
         index = index[None, :, None, None]
@@ -126,8 +133,8 @@ def along(COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
 def locate(sizes: Sizes, place: Place, tile: tl.tensor, TILE: tl.constexpr) -> Site:
     """The elements of a tile, when there is no pool."""
     VECTOR: tl.constexpr = TILE.vector
-    row = (tile * TILE.depth + along(TILE.depth, 1)) * TILE.rows + along(TILE.rows, 2)
-    column = along(TILE.columns, 3)
+    row = (tile * TILE.depth + along(TILE.depth, DEPTH)) * TILE.rows + along(TILE.rows, ROWS)
+    column = along(TILE.columns, COLUMNS)
     if TILE.planes:
         inner = multiple(sizes.inner, TILE.grain)
         sample = quotient(row, sizes.across)
@@ -143,23 +150,29 @@ def locate(sizes: Sizes, place: Place, tile: tl.tensor, TILE: tl.constexpr) -> S
     offsets = first + column % VECTOR
     live = tl.broadcast_to(live, offsets.shape)
     if TILE.grain == VECTOR:
-        site = Site(offsets, live, live, live)
+        site = Site(offsets, live, live, live, live)
     else:
         inside = live & (offsets >= start) & (offsets < end)
         whole = live & (first >= start) & (first + VECTOR <= end)
-        site = Site(offsets, inside, whole, live & (first < end) & (first + VECTOR <= sizes.total))
+        readable = live & (first < end)
+        count = inside
+        if TILE.planes:
+            count = tl.where(readable, tl.minimum(first + VECTOR, end) - tl.maximum(first, start), 0)
+            count = tl.where(column == 0, count, 0)
+        if TILE.tail:
+            readable &= first + VECTOR <= sizes.total
+        site = Site(offsets, inside, whole, readable, count)
     return site
 
 
 @device_function
 def read(pointer: tl.tensor, site: Site, sizes: Sizes, TILE: tl.constexpr) -> tl.tensor:
-    """Loads whole vectors: elements that are not `inside` hold anything."""
-    if TILE.grain == TILE.vector:
-        values = tl.load(pointer + site.offsets, site.inside)
-    else:  # the tensor's last, partial vector is loaded in pieces, and stands in for every vector that is not readable
-        tail = multiple(sizes.total, TILE.vector) + along(TILE.columns, 3) % TILE.vector
-        partial = tl.load(pointer + tail, tail < multiple(sizes.total, TILE.grain))
-        values = tl.load(pointer + site.offsets, site.readable, partial)
+    """Loads whole vectors: elements that are not `inside` are zero, or in a ragged tile belong to a neighbour."""
+    if TILE.tail:  # the tensor's last, partial vector is loaded in pieces, and stands in for all that are not readable
+        tail = multiple(sizes.total, TILE.vector) + along(TILE.columns, COLUMNS) % TILE.vector
+        values = tl.load(pointer + site.offsets, site.readable, tl.load(pointer + tail, tail < sizes.total))
+    else:
+        values = tl.load(pointer + site.offsets, site.readable, 0.0)
     return widened(values)
 
 

@@ -1,0 +1,1 @@
+"""Everything that measures the Triton kernels, with a GPU or without one."""

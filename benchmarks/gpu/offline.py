@@ -1,0 +1,202 @@
+"""Compiles the launches behind fastreg's public API for a GPU that is not there, and reads their machine code.
+
+Triton specialises and compiles as usual, against a driver that launches nothing. This leans on Triton's internals, and
+needs a process without TRITON_INTERPRET.
+"""
+
+import functools
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+
+import fastreg
+from fastreg_kernels.gpu import launch
+from fastreg_kernels.gpu.chain.plan import plan
+
+# With the multiprocessor counts of an A100, an H100, a B200 and an MI300X.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 108),
+    "sm_90": (GPUTarget("cuda", 90, 32), 132),
+    "sm_100": (GPUTarget("cuda", 100, 32), 148),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 304),
+}
+
+
+class Launch(NamedTuple):
+    compiled: CompiledKernel
+    programs: int
+    arguments: tuple  # as Triton's launcher gets them
+    tensors: tuple
+    constants: dict[str, Any]
+
+
+def _stand_in(name):
+    target, multiprocessors = TARGETS[name]
+    return SimpleNamespace(
+        get_current_device=lambda: name,  # Triton keeps its kernels by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+        launcher_cls=lambda source, metadata: lambda *arguments: None,
+        utils=SimpleNamespace(
+            load_binary=lambda *arguments: (None, None, 0, 0, 1024),
+            get_device_properties=lambda device: {"max_shared_mem": 2**16, "multiprocessor_count": multiprocessors},
+        ),
+    )
+
+
+@contextmanager
+def capture(target):
+    """Force the Triton backend, and yield a list that fills with its launches. Outputs are left unwritten."""
+    launches, calls, caches = [], [], {}
+    call = launch.Kernel.__call__
+
+    def note_call(kernel, grid, tensors, scalars, *options, **constants):
+        calls.append((tuple(tensors), {name: constants[name] for name in kernel.constants}))
+        with mock.patch.object(kernel, "compiled", caches.setdefault(kernel, {})):  # those of this target
+            call(kernel, grid, tensors, scalars, *options, **constants)
+
+    def note_launch(compiled, grid, stream, *arguments):
+        launches.append(Launch(compiled, grid[0] * grid[1] * grid[2], arguments, *calls.pop()))
+
+    launch.hardware.cache_clear()
+    plan.cache_clear()
+    with (
+        mock.patch.object(driver, "_active", _stand_in(target)),
+        mock.patch.object(launch.Kernel, "__call__", note_call),
+        mock.patch.object(CompiledKernel, "launch_metadata", note_launch),
+        fastreg.backend("triton"),
+    ):
+        yield launches
+
+
+class Code(NamedTuple):
+    """A thread's view. The main path is the loop over tiles or, in a kernel without one, the way of a full block."""
+
+    registers: int
+    spilled_bytes: int
+    instructions: int  # on the main path, like the rest
+    loads: list[int]  # the bits of each global access
+    stores: list[int]
+    barriers: int  # and shuffles: any means that values move between threads
+    bytes_in_flight: int | None  # the most that is being loaded at once; NVIDIA only
+
+
+class _Instruction(NamedTuple):
+    labels: list[str]
+    opcode: str
+    operands: str
+    jump: str | None
+    conditional: bool
+
+
+def _parse(text, pattern):
+    instructions, labels = [], []
+    for line in text.splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels.append(label[1])
+        elif found := re.match(pattern, line):
+            opcode, operands = found["opcode"], found["operands"]
+            jump = re.search(r"\.L\w+", operands) if re.match("BRA|s_c?branch", opcode) else None
+            conditional = "@" in line or "cbranch" in opcode or bool(jump and re.search(r"P\d", operands))
+            instructions.append(_Instruction(labels, opcode, operands, jump and jump[0], conditional))
+            labels = []
+    return instructions
+
+
+def _bits(opcode):
+    if words := re.search(r"dwordx(\d)", opcode):
+        return 32 * int(words[1])
+    sizes = {r"\.128": 128, r"\.64": 64, r"\.[US]16|short": 16, r"\.[US]8|byte": 8}
+    return next((bits for pattern, bits in sizes.items() if re.search(pattern, opcode)), 32)
+
+
+_LOAD, _STORE = re.compile(r"LDG\.|(global|buffer)_load"), re.compile(r"STG\.|(global|buffer)_store")
+_BETWEEN_THREADS = re.compile(r"BAR|SHFL|STS|s_barrier|ds_")
+
+
+def _labels(instructions):
+    return {label: i for i, instruction in enumerate(instructions) for label in instruction.labels}
+
+
+def _main_path(instructions):
+    at = _labels(instructions)
+    loops = [instructions[at[last.jump] : i + 1] for i, last in enumerate(instructions) if at.get(last.jump, i) < i]
+    loops = [loop for loop in loops if any(_LOAD.match(instruction.opcode) for instruction in loop)]
+    loops = [loop for loop in loops if all(instruction.opcode != "s_endpgm" for instruction in loop)]
+    if loops:
+        instructions = loops[-1]  # a loop over partial sums comes before it
+    # Of the ways through, take that with the widest accesses, the most of those, and then the fewest instructions.
+    at, end = _labels(instructions), len(instructions)
+    best = {end: (0, 0, 0, None)}
+    for i, instruction in reversed(list(enumerate(instructions))):
+        taken = end if instruction.opcode in ("EXIT", "s_endpgm") else i + 1
+        if instruction.jump:
+            taken = at[instruction.jump] if at.get(instruction.jump, 0) > i else end
+        choices = [taken]
+        if instruction.conditional:
+            choices = [i + 1] if loops and taken == end else [taken, i + 1]
+        following = max(choices, key=lambda j: best[j][:3])
+        widest, count, length, _ = best[following]
+        bits = _bits(instruction.opcode) if _LOAD.match(instruction.opcode) or _STORE.match(instruction.opcode) else 0
+        count = 1 if bits > widest else count + (bits == widest > 0)
+        best[i] = (max(widest, bits), count, length - 1, following)
+    path, i = [], 0
+    while i < end:
+        path.append(instructions[i])
+        i = best[i][3]
+    return path
+
+
+def _bytes_in_flight(path):
+    """Loads are taken to return in order, so using one's result waits for those before it."""
+    pending, most = [], 0
+    for instruction in path:
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction.operands)]
+        used = [i for i, (filled, _) in enumerate(pending) if any(register in filled for register in registers)]
+        pending = pending[used[-1] + 1 :] if used else pending
+        if _LOAD.match(instruction.opcode):
+            size = _bits(instruction.opcode) // 8
+            pending.append((range(registers[0], registers[0] + max(1, size // 4)), size))
+            most = max(most, sum(size for _, size in pending))
+    return most
+
+
+def disassemble(compiled):
+    """The assembly, and the report of the resources that it uses."""
+    if "amdgcn" in compiled.asm:
+        return compiled.asm["amdgcn"], compiled.asm["amdgcn"]
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        commands = [tools.nvdisasm.path, "-c"], [tools.cuobjdump.path, "-res-usage"]
+        return [subprocess.check_output([*command, cubin.name], text=True) for command in commands]
+
+
+@functools.cache
+def read_code(compiled):
+    assembly, usage = disassemble(compiled)
+    if "amdgcn" in compiled.asm:
+        pattern, resources = r"\s+(?P<opcode>[a-z]+_\w+)(?P<operands>.*)", (r"\.vgpr_count:\s*", "ScratchSize: ")
+    else:
+        pattern = r"\s+/\*\w{4,}\*/\s+(@!?\w+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>.*)"
+        resources = "REG:", "STACK:"
+    path = _main_path(_parse(assembly, pattern))
+    opcodes = [instruction.opcode for instruction in path]
+    return Code(
+        *(int(re.search(label + r"(\d+)", usage)[1]) for label in resources),
+        len(opcodes),
+        [_bits(opcode) for opcode in opcodes if _LOAD.match(opcode)],
+        [_bits(opcode) for opcode in opcodes if _STORE.match(opcode)],
+        sum(bool(_BETWEEN_THREADS.match(opcode)) for opcode in opcodes),
+        None if "amdgcn" in compiled.asm else _bytes_in_flight(path),
+    )
