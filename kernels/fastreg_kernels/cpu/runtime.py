@@ -39,16 +39,21 @@ from fastreg_kernels.cpu.threads import parallel_for
 Body = Callable[[int, int, Any], None]
 
 
+class Code(NamedTuple):
+    address: int
+    engine: Any  # owns the memory at the address
+    pack: Callable[..., bytes]
+
+
 class Launch(NamedTuple):
     """A compiled kernel with its arguments. The caller keeps the tensors alive."""
 
-    address: int
-    pack: Callable[..., bytes]
+    code: Code
     values: list[int | float]
 
     def run(self, tasks: int, grain: int = 1, stage: int = 0) -> None:
         """Share tasks between threads, at least `grain` each. The kernel sees `stage` as `a.stage`."""
-        parallel_for(tasks, grain, self.address, self.pack(stage, *self.values))
+        parallel_for(tasks, grain, self.code.address, self.code.pack(stage, *self.values))
 
 
 def _compile(body: Body, layout: Layout) -> bytes:
@@ -76,7 +81,7 @@ def _load(compiled: bytes) -> tuple[int, Any]:
 class Kernel:
     def __init__(self, build: Callable[..., Body], choices: tuple[Any, ...]) -> None:
         self.build, self.choices = build, choices
-        self.variants: dict[tuple[Any, ...], tuple[int, Callable[..., bytes], Any]] = {}
+        self.variants: dict[tuple[Any, ...], Code] = {}
 
     def bind(self, **arguments: Any) -> Launch:
         kinds: list[Any] = []
@@ -96,13 +101,12 @@ class Kernel:
             variant = self.variants.setdefault(
                 key, self._prepare((("stage", int), *zip(arguments, kinds, strict=True)))
             )
-        return Launch(variant[0], variant[1], values)
+        return Launch(variant, values)
 
-    def _prepare(self, layout: Layout) -> tuple[int, Callable[..., bytes], Any]:
+    def _prepare(self, layout: Layout) -> Code:
         variant = repr((self.build.__name__, self.choices, layout))
         compiled = cache.fetch(self.build.__module__, variant, lambda: _compile(self.build(*self.choices), layout))
-        address, engine = _load(compiled)
-        return address, struct.Struct(slot_format(layout)).pack, engine
+        return Code(*_load(compiled), struct.Struct(slot_format(layout)).pack)
 
 
 def kernel(build: Callable[..., Body]) -> Callable[..., Kernel]:

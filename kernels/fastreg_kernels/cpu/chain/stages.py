@@ -41,6 +41,12 @@ _added = staged(lambda sums, buffer, at, count: sums + buffer.load(at, first_lan
 _store = staged(lambda buffer, at, vector, count: buffer.store(at, vector, first_lanes(count)))
 
 
+@staged
+def _clear(sums: Buffer, column: Value) -> None:
+    for row in range(2):
+        sums.store(row * ROW + column, splat(0, F64))
+
+
 @njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _add_rows(out: Buffer, at: int, source: Buffer, start: int, stride: int, rows: int, width: int) -> None:
     for column in range(0, width, LANES):
@@ -79,57 +85,22 @@ def _tabulator(coefficients: OnChannels | None) -> Any:
 
 
 @inlined
-def _skip(a: Any, tables: Tables, low: int, high: int, first: int, last: int) -> None:
+def _no_walk(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
     pass
-
-
-def _reducer(sweep: Sweep, finish: OnChannels | None) -> Any:
-    """Each split leaves its two rows of sums in `a.partials`; `finish` finds their totals in the first two rows."""
-    tabulate, walk, finish_each = _tabulator(sweep.coefficients), sweep.walk, _each_channel(finish)
-
-    @inlined
-    def reduce(a: Any, tables: Tables, low: int, high: int, first: int, last: int) -> None:
-        p, width = a.plan, high - low
-        if a.stage & REDUCE:
-            tabulate(a, tables, low, high)
-            for split in range(first, last):
-                for column in range(0, width * p.fold, LANES):
-                    _store(tables.sums, column, _zero(), LANES)
-                    _store(tables.sums, ROW + column, _zero(), LANES)
-                walk(a, tables, low, high, split)
-                for row in range(2):
-                    at = (2 * split + row) * p.channels + low
-                    _add_rows(a.partials, at, tables.sums, row * ROW, width, p.fold, width)
-        if a.stage & FINISH:
-            for row in range(2):
-                at = row * p.channels + low
-                _add_rows(a.partials, at, a.partials, at, 2 * p.channels, p.splits, width)
-            finish_each(a, low, high)
-
-    return reduce
-
-
-def _applier(sweep: Sweep, once: OnChannels | None) -> Any:
-    tabulate, walk, once_each = _tabulator(sweep.coefficients), sweep.walk, _each_channel(once)
-
-    @inlined
-    def apply(a: Any, tables: Tables, low: int, high: int, first: int, last: int) -> None:
-        if a.stage & APPLY:
-            if first == 0:
-                once_each(a, low, high)
-            tabulate(a, tables, low, high)
-            for split in range(last - 1, first - 1, -1):  # what was read last is the likeliest to be in cache
-                walk(a, tables, low, high, split)
-
-    return apply
 
 
 def assemble(
     reduce: Sweep | None, finish: OnChannels | None, apply: Sweep | None, once: OnChannels | None = None
 ) -> Body:
-    """A kernel body. `once` runs for each channel in the apply stage; `a.out` gives the dtype to compute in."""
-    reduce_group = _reducer(reduce, finish) if reduce else _skip
-    apply_group = _applier(apply, once) if apply else _skip
+    """A kernel body. `a.out` gives the dtype to compute in.
+
+    Each split leaves its two rows of sums in `a.partials`, and `finish` finds their totals in the first two rows.
+    `once` runs for each channel in the apply stage.
+    """
+    reduces, applies = reduce is not None, apply is not None  # Numba drops the branches that these rule out
+    reduce, apply = reduce or Sweep(None, _no_walk), apply or Sweep(None, _no_walk)
+    reduce_table, reduce_walk, finish_each = _tabulator(reduce.coefficients), reduce.walk, _each_channel(finish)
+    apply_table, apply_walk, once_each = _tabulator(apply.coefficients), apply.walk, _each_channel(once)
     new_tables = staged(lambda a: make_tables(a.out))
 
     def body(begin: int, end: int, a: Any) -> None:
@@ -139,7 +110,26 @@ def assemble(
         for group in range(start // p.splits, (stop - 1) // p.splits + 1):
             low, high = group * p.group, min((group + 1) * p.group, p.channels)
             first, last = max(start - group * p.splits, 0), min(stop - group * p.splits, p.splits)
-            reduce_group(a, tables, low, high, first, last)
-            apply_group(a, tables, low, high, first, last)
+            width = high - low
+            if reduces and a.stage & REDUCE:
+                reduce_table(a, tables, low, high)
+                for split in range(first, last):
+                    for column in range(0, width * p.fold, LANES):
+                        _clear(tables.sums, column)
+                    reduce_walk(a, tables, low, high, split)
+                    for row in range(2):
+                        at = (2 * split + row) * p.channels + low
+                        _add_rows(a.partials, at, tables.sums, row * ROW, width, p.fold, width)
+            if reduces and a.stage & FINISH:
+                for row in range(2):
+                    at = row * p.channels + low
+                    _add_rows(a.partials, at, a.partials, at, 2 * p.channels, p.splits, width)
+                finish_each(a, low, high)
+            if applies and a.stage & APPLY:
+                if first == 0:
+                    once_each(a, low, high)
+                apply_table(a, tables, low, high)
+                for split in range(last - 1, first - 1, -1):  # what was read last is the likeliest to be in cache
+                    apply_walk(a, tables, low, high, split)
 
     return body

@@ -1,0 +1,68 @@
+"""The Numba kernels as guests on torch's thread pool."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastreg
+from fastreg import nn
+from tests.support import LAYOUTS
+
+
+@pytest.fixture(autouse=True)
+def _numba():
+    threads = torch.get_num_threads()
+    with fastreg.backend("numba"):
+        yield
+    torch.set_num_threads(threads)
+
+
+def step(x, *layers):
+    x = x.detach().requires_grad_()
+    y = nn.Sequential(nn.BatchNorm2d(x.shape[1]), *layers)(x)
+    return y.detach(), *torch.autograd.grad(y, x, x.detach().flip(0))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_thread_count_is_kept_and_changes_no_bit(layout):
+    x, results = torch.randn(16, 6, 70, 70).contiguous(memory_format=layout), []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        results.append((*step(x), nn.Dropout()(x), nn.GaussianNoise(1.0)(x)))
+        assert torch.get_num_threads() == threads
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+class ThreadsStarted(torch.utils.data.Dataset):
+    """In a worker, which torch limits to one thread: a result, and how many threads computing it started."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        before = len(os.listdir("/proc/self/task"))
+        return step(self.x)[0], len(os.listdir("/proc/self/task")) - before
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts Linux threads")
+def test_forked_workers_run_on_one_thread_after_the_parent_used_two():
+    torch.set_num_threads(2)
+    x = torch.randn(16, 6, 70, 70)
+    expected = step(x)[0]
+    loader = torch.utils.data.DataLoader(ThreadsStarted(x), None, num_workers=2, multiprocessing_context="fork")
+    results = list(loader)
+    assert [(torch.equal(y, expected), started) for y, started in results] == [(True, 0)] * 2
+
+
+def test_python_threads():
+    inputs = [torch.randn(16, 6, 50 + i, 50) for i in range(4)] * 8
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(step, inputs))
+    torch.testing.assert_close(results, [step(x) for x in inputs], rtol=0, atol=0)
