@@ -62,7 +62,7 @@ def measure(trainer: Trainer, advance: Callable[[], None]) -> Record:
     model, scores = trainer.scores(trainer.watched | {"test": trainer.test})
     silent: list[Tensor] = []
     with model.get_submodule("features").register_forward_hook(lambda _, __, output: silent.append(output == 0)):
-        scoring.score(model, trainer.validation, "validation")
+        scoring.score(model, trainer.validation, "validation", trainer.share)
     return {
         "seed": trainer.settings.seed,
         "saved_epoch": saved_epoch,

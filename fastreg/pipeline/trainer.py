@@ -159,13 +159,14 @@ class Trainer:
         with self._backend():
             if self.settings.recalibrate and self.settings.batch_norm:
                 if "test" in splits:
-                    record = {f"{key}_as_trained": x for key, x in scoring.score(model, self.test, "test").items()}
+                    as_trained = scoring.score(model, self.test, "test", self.share)
+                    record = {f"{key}_as_trained": value for key, value in as_trained.items()}
                 try:
-                    model = scoring.recalibrated(model, self.train)
+                    model = scoring.recalibrated(model, self.train, self.share)
                 except ValueError as error:
                     raise Diverged(str(error)) from error
             for name, split in splits.items():
-                record = scoring.score(model, split, name) | record
+                record = scoring.score(model, split, name, self.share) | record
         self._check_finite("the loss on clean images", record.values())
         return model, record
 

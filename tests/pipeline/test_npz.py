@@ -67,6 +67,15 @@ def test_standardised_floats_stay_as_they_are():
     np.testing.assert_allclose(dataset.train.images[:, 0], arrays["x_train"], rtol=1e-6)
 
 
+@pytest.mark.parametrize(("train_peak", "test_peak", "scale"), [(15.9, 16.1, 1), (254.5, 255.5, 1 / 255)])
+def test_both_splits_get_one_scale(train_peak, test_peak, scale):
+    arrays = toy_arrays()
+    dataset = load(
+        arrays | {"x_train": arrays["x_train"] / 255 * train_peak, "x_test": arrays["x_test"] / 255 * test_peak}
+    )
+    np.testing.assert_allclose(dataset.test.images[:, 0], arrays["x_test"] / 255 * test_peak * scale, rtol=1e-6)
+
+
 def test_capital_names_and_other_arrays_are_accepted():
     arrays = {key.replace("x", "X"): array for key, array in toy_arrays().items()}
     assert load({**arrays, "names": np.array(["a", None])}).fingerprint() == load(toy_arrays()).fingerprint()

@@ -101,7 +101,7 @@ def test_early_stopping_restores_the_best_epoch_and_never_sees_the_test_set(trai
     np.savez("noise.npz", **{**arrays, "y_train": np.random.default_rng(0).permutation(arrays["y_train"])})
     flags = [*toy, *STOCK, "--data", "noise.npz", "--lr", "0.01", "--epochs", "50", "--early-stopping", "2"]
     scored, score = [], scoring.score
-    monkeypatch.setattr(scoring, "score", lambda model, split, name: scored.append(name) or score(model, split, name))
+    monkeypatch.setattr(scoring, "score", lambda *arguments: scored.append(arguments[2]) or score(*arguments))
     run = train(*flags, "--no-recalibrate")
     losses = [record["validation_loss"] for record in run.metrics["history"]]
     assert scored == ["validation"] * len(losses) + ["test"]

@@ -58,22 +58,34 @@ def _channels_last(images: Named, channels: str) -> np.ndarray:
     return array.transpose(0, 2, 3, 1) if channels == "first" else array
 
 
-def _pixels(name: str, array: np.ndarray) -> tuple[np.ndarray, float]:
-    """The values as uint8 or float32, and the factor from the file's values to the network's input."""
+def _fits_uint8(array: np.ndarray) -> bool:
     if array.dtype == np.uint8:
-        return array, 1 / 255
+        return True
+    return array.min() >= 0 and array.max() <= 255 and np.array_equal(array.astype(np.uint8), array)
+
+
+def _peak_and_scale(images: Named) -> tuple[float, float]:
+    """The largest magnitude, and the factor from these values to the network's input."""
+    name, array = images
     low, high = float(array.min()), float(array.max())
-    if not max(abs(low), abs(high)) <= float(np.finfo(np.float32).max):
+    peak = max(-low, high)
+    if not peak <= float(np.finfo(np.float32).max):
         raise PipelineError(f"{name} holds NaN or infinite values")
-    scale = 1.0
-    if low >= 0 and 1 < high <= 255:
-        whole = array.astype(np.uint8)
-        if np.array_equal(whole, array):
-            return whole, 1 / 255
-        scale = 1 / 255 if high > _SCALE_GAP else 1.0
-    elif array.dtype.kind == "u" and array.itemsize == 2 and high > 255:
-        scale = 1 / 65535
-    return np.multiply(array, scale, dtype=np.float32), scale
+    if array.dtype == np.uint8 or (low >= 0 and 1 < high <= 255 and (high > _SCALE_GAP or _fits_uint8(array))):
+        return peak, 1 / 255
+    return peak, 1 / 65535 if array.dtype.kind == "u" and array.itemsize == 2 and high > 255 else 1.0
+
+
+def _alike(first: float, second: float) -> bool:
+    return max(first, second) <= _SCALE_GAP * min(first, second)
+
+
+def _tensor(array: np.ndarray, scale: float) -> Tensor:
+    if scale == 1 / 255 and _fits_uint8(array):
+        array = np.ascontiguousarray(array, np.uint8)
+    else:
+        array = np.multiply(array, scale, dtype=np.float32, order="C")
+    return torch.from_numpy(array).permute(0, 3, 1, 2)
 
 
 def _images(train: Named, test: Named, channels: str) -> tuple[Tensor, Tensor, float]:
@@ -82,16 +94,14 @@ def _images(train: Named, test: Named, channels: str) -> tuple[Tensor, Tensor, f
         raise PipelineError(
             f"the images differ in size: {train.name} has shape {train.array.shape} and {test.name} {test.array.shape}"
         )
-    arrays[0], scale = _pixels(train.name, arrays[0])
-    arrays[1], _ = _pixels(test.name, arrays[1])
-    peaks = [max(-float(a.min()), float(a.max())) / (255 if a.dtype == np.uint8 else 1) for a in arrays]
-    if max(peaks) > _SCALE_GAP * min(peaks) > 0:
+    (peak, scale), (test_peak, test_scale) = _peak_and_scale(train), _peak_and_scale(test)
+    if _alike(peak, test_peak):
+        test_scale = scale  # the two may lie on either side of a threshold
+    elif not _alike(peak * scale, test_peak * test_scale):
         raise PipelineError(
-            f"the images differ in scale: {train.name} runs from {train.array.min():g} to {train.array.max():g} "
-            f"and {test.name} from {test.array.min():g} to {test.array.max():g}"
+            f"the images differ in scale: {train.name} reaches {peak:g}, and {test.name} reaches {test_peak:g}"
         )
-    first, second = (torch.from_numpy(np.ascontiguousarray(array)).permute(0, 3, 1, 2) for array in arrays)
-    return first, second, scale
+    return _tensor(arrays[0], scale), _tensor(arrays[1], test_scale), scale
 
 
 def _labels(labels: Named, images: Named) -> tuple[np.ndarray, int | None]:
