@@ -1,0 +1,66 @@
+"""Runs a fused model beside torch's own, with the same dropout masks."""
+
+import copy
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fastreg
+from fastreg.bench.compare import BorrowedMasks
+
+
+def name_of(chain):
+    steps = (
+        chain.pre,
+        chain.norm and "norm",
+        chain.residual and "add",
+        chain.post,
+        chain.noise,
+        chain.window and "pool",
+    )
+    return " ".join(filter(None, steps))
+
+
+def maps(shape=(2, 3, 6, 6)):
+    return 3 * torch.randn(shape) + 1
+
+
+def scramble(model):
+    """Gives every BatchNorm its own weights and statistics."""
+    with torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+                for vector in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                    if vector is not None:
+                        vector.uniform_(0.5, 1.5)
+    return model
+
+
+def step(model, inputs, forward=None):
+    """All that a caller can see of a training step: outputs, inputs, gradients, state and the next random number."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    given = [x.clone() for x in leaves]
+    torch.manual_seed(1)
+    outputs = tree_leaves((model if forward is None else forward)(*given))
+    draw = torch.rand(1)
+    loss = sum((y * torch.arange(y.numel()).view(y.shape).cos()).sum() for y in outputs)
+    grads = torch.autograd.grad(loss, [*leaves, *model.parameters()], materialize_grads=True)
+    return {"outputs": outputs, "inputs": given, "grads": grads, "draw": draw, "state": model.state_dict()}
+
+
+def assert_like_stock(model, *inputs, forward=None, stock=None, tolerance=1e-9):
+    stock = fastreg.revert(copy.deepcopy(model)) if stock is None else stock
+    with BorrowedMasks():
+        expected = step(stock, inputs)
+    found = step(model, inputs, forward)
+    assert list(found["state"]) == list(expected["state"])
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+    for ours, theirs in zip(found["outputs"], expected["outputs"], strict=True):
+        assert ours.is_contiguous() == theirs.is_contiguous()
+
+
+def compiled(model, **options):
+    from fastreg.fusion.compile import compile_backend
+
+    torch.compiler.reset()
+    return torch.compile(model, **{"backend": compile_backend, "fullgraph": True, **options})
