@@ -104,7 +104,6 @@ def _function(name: str, value: Any) -> Any:
 
 
 probability = number(0, 1)
-positive = number(0, strict=True)
 data_format = _one_of("channels_first", "channels_last")
 _flag = _one_of(False, True)
 _factors = _interval(number(0, MAX_SIDE))
@@ -139,7 +138,7 @@ OPTIONS: dict[str, Check] = {
     "zca_whitening": _flag,
     "zca_epsilon": number(0),
     "mean": _optional(_several(number())),
-    "std": _optional(_several(positive)),
+    "std": _optional(_several(number(0, strict=True))),
     "erase_p": probability,
     "erase_scale": _interval(number(0, 1, strict=True)),
     "erase_ratio": _interval(number(1 / MAX_SIDE, MAX_SIDE)),

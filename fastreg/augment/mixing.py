@@ -10,10 +10,18 @@ from fastreg.ops.augment import mix
 
 _OPTIONS = {
     "num_classes": checks.number(1, whole=True),
-    "alpha": checks.positive,
+    "alpha": checks.number(1e-6),
     "p": checks.probability,
     "data_format": checks.data_format,
 }
+
+
+def _beta(alpha: float, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Beta(alpha, alpha) is G / (G + G') for two gammas. G(alpha) = G(alpha + 1) U^(1 / alpha) would underflow for a
+    small alpha, so it is kept as a logarithm. torch.compile cannot trace torch's own Beta for a varying count."""
+    logs = torch._standard_gamma(torch.full((2, count), alpha + 1, dtype=dtype, device=device)).log_()
+    first, second = logs.sub_(torch.empty_like(logs).exponential_(), alpha=1 / alpha).unbind()
+    return (first - second).sigmoid_()
 
 
 class _Mixer(torch.nn.Module):
@@ -42,11 +50,11 @@ class _Mixer(torch.nn.Module):
         targets = self._probabilities(labels, x, dtype)
         x = x.float() if x.dtype == torch.uint8 else x
         if self.training and self.p:
-            concentration = torch.full((x.shape[0], 2), self.alpha, dtype=dtype, device=x.device)
-            shares = torch._sample_dirichlet(concentration)[:, 0]  # Beta's sampler, without the distribution's overhead
+            shares = _beta(self.alpha, x.shape[0], dtype, x.device)
             if self.p < 1:
                 shares = torch.where(torch.rand_like(shares) < self.p, shares, 1)
-            x, kept = mix(x, shares, torch.rand_like(concentration) if self._cuts else None)
+            centres = torch.rand(x.shape[0], 2, dtype=dtype, device=x.device) if self._cuts else None
+            x, kept = mix(x, shares, centres)
             targets = targets.roll(1, 0).lerp(targets, kept[:, None])
         return checks.as_given(x, self.data_format), targets
 

@@ -201,7 +201,8 @@ def test_compile():
     def step(x, indices):
         return mix(augment(x, indices), indices)
 
-    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    # Older versions of torch cannot trace a gamma sampler with symbolic sizes.
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=torch.__version__ >= "2.14")
     with fastreg.backend("numba"):
         with torch.random.fork_rng():
             expected = step(x, indices)
