@@ -104,8 +104,9 @@ class _Finder:
         theirs = _memory([*node.all_input_nodes, *other.state])
         return not (_statistics_written(match.step) & theirs or _statistics_written(other) & ours)
 
-    def _next_step(self, value: fx.Node, user: fx.Node) -> Step | str:
-        """The step that `user` takes on `value`, or else any reason worth telling."""
+    def _next_step(self, match: _Match, user: fx.Node) -> Step | str:
+        """The step that `user` takes on the match's result, or else any reason worth telling."""
+        value = match.members[-1]
         if user in self.readings:
             source, step = self.readings[user]
             return step if source is value and value not in (*step.state, step.residual) else ""
@@ -113,6 +114,9 @@ class _Finder:
             return ""
         second = user.args[1] is value
         residual = user.all_input_nodes[not second]
+        step = Step(Chain(residual=True), residual=residual)
+        if matcher.join(match.step, step) is None:
+            return ""
         ours, theirs = example(value), example(residual)
         if not isinstance(theirs, Tensor) or not guard_or_false(sym_eq(tuple(ours.shape), tuple(theirs.shape))):
             return "the add after it broadcasts"
@@ -122,12 +126,11 @@ class _Finder:
             return "the add after it overwrites the residual"
         if second and not guard_or_false(sym_eq(ours.stride(), theirs.stride())):
             return "the add after it takes the residual's layout"
-        return Step(Chain(residual=True), residual=residual)
+        return step
 
     def _extend(self, match: _Match) -> bool:
-        last = match.members[-1]
-        for user in last.users:
-            step = "" if user in self.taken else self._next_step(last, user)
+        for user in match.members[-1].users:
+            step = "" if user in self.taken else self._next_step(match, user)
             if isinstance(step, str):
                 match.reason = match.reason or step
             elif (longer := matcher.join(match.step, step)) is not None:

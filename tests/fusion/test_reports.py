@@ -84,7 +84,7 @@ def test_explain_gives_the_reasons_in_a_graph():
         def forward(self, x):
             y = self.bn(x)
             kept = checkpoint(lambda x: F.max_pool2d(F.dropout(x), 3), y, use_reentrant=False)
-            return y.relu(), kept, self.bn(x) + x[:1]
+            return y.relu() + x[:1], kept, self.bn(x) + x[:1]
 
     entries = fastreg.explain(Awkward(), maps(), compiled=True).entries
     reasons = ["something else reads", "nothing next", "stride 2", "nothing next", "broadcasts"]
@@ -146,14 +146,14 @@ def test_reports_change_nothing(report, fail):
     model.fail = fail
     pending = model.bn(maps()).square().sum()
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
-    modules = [(type(module), set(vars(module)), len(module._forward_hooks)) for module in model.modules()]
+    modules = [(id(type(module)), set(vars(module)), len(module._forward_hooks)) for module in model.modules()]
     if fail:
         with pytest.raises(KeyError, match="midway"):
             report(model, x)
     else:
         report(model, x)
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
-    assert [(type(module), set(vars(module)), len(module._forward_hooks)) for module in model.modules()] == modules
+    assert [(id(type(module)), set(vars(module)), len(module._forward_hooks)) for module in model.modules()] == modules
     assert (model.calls, model.log, layers.observer) == (0, [], None)
     assert all(parameter.grad is None for parameter in model.parameters())
     pending.backward()

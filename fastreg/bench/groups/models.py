@@ -1,0 +1,131 @@
+"""Whole training steps in channels_last: forward, cross-entropy, backward and a fused optimizer."""
+
+import copy
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+import fastreg
+from fastreg.bench.case import OURS, TOLERANCE, Case, Group, Run, Settings, Target, Work, WrongResult, compiled
+from fastreg.bench.compare import differences
+from fastreg.pipeline.models import build_model
+
+# The ops behind the layers that fastreg replaces, in both directions. An add is also how autograd sums gradients,
+# which no chain does, so it counts only in the forward pass.
+_FUSIBLE_OPS = ("batch_norm", "relu", "threshold", "hardtanh", "dropout", "max_pool")
+_ADDS = ("aten::add", "aten::add_")
+
+
+def _is_fusible(event: Any) -> bool:
+    fusible = False
+    while event is not None:
+        fusible |= event.name.startswith("aten::") and any(op in event.name for op in _FUSIBLE_OPS)
+        fusible |= event.cpu_parent is None and event.name in _ADDS
+        event = event.cpu_parent
+    return fusible
+
+
+def _fusible_share(step: Run) -> str:
+    """The share of a stock step's CPU time that goes to activations, BatchNorm, residual adds, dropout and pools."""
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(2):
+            step()
+    events = profile.events()
+    fusible = sum(event.self_cpu_time_total for event in events if _is_fusible(event))
+    return f"{fusible / sum(event.self_cpu_time_total for event in events):.0%}"
+
+
+def _training_work(
+    settings: Settings,
+    stock: Module,
+    images: Tensor,
+    optimizer: Callable[..., torch.optim.Optimizer],
+    backend: str | None,
+    autocast: bool = False,
+) -> Work:
+    """fastreg's model is a converted copy of `stock`, compiled with `backend` if there is one."""
+    device, dtype = settings.device, torch.float32 if autocast else settings.dtype
+    stock.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    x = images.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    labels = torch.randint(10, (len(x),), device=device)
+    precision = partial(torch.autocast, device.type, torch.bfloat16, enabled=autocast)
+
+    def training_step(model: Module, forward: Callable[[Tensor], Tensor]) -> Run:
+        update = optimizer(model.parameters(), fused=True)
+
+        def step() -> None:
+            update.zero_grad()
+            with precision():
+                loss = torch.nn.functional.cross_entropy(forward(x), labels)
+            loss.backward()
+            update.step()
+
+        return step
+
+    ours, twin = fastreg.convert(copy.deepcopy(stock)), copy.deepcopy(stock)
+    forward = torch.compile(ours, backend=backend, dynamic=False, fullgraph=True) if backend else ours
+    runs = {OURS: training_step(ours, forward), "eager": training_step(stock, stock)}
+    if settings.compile:
+        runs["compile"] = training_step(twin, compiled(twin))
+
+    def check() -> None:
+        # Float64 convolutions take too long at this size, so the two steps are held against each other. Rounding
+        # flips some gates and pool winners in each layer, and every flip changes a gradient wholly.
+        bound = 10 * TOLERANCE[torch.bfloat16 if autocast else dtype]
+        with precision():
+            found = differences(ours, forward, (x,), {})
+        for what, difference in found.items():
+            if not difference <= (bound**0.5 if what == "gradients" else bound):
+                raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
+
+    notes = {}
+    if device.type == "cpu":
+        notes["Share of stock step"] = _fusible_share(runs["eager"])
+        notes["malloc"] = "keeps memory" if "MALLOC_TRIM_THRESHOLD_" in os.environ else "default"
+    return Work(runs, check, notes=notes, capturable=False)
+
+
+def reference_cnn(autocast: bool, settings: Settings) -> Work:
+    model = build_model(torch.nn)
+    for layer in model:
+        if isinstance(layer, torch.nn.ReLU):
+            layer.inplace = True
+    adam = partial(torch.optim.Adam, lr=1e-4, eps=1e-7)
+    return _training_work(settings, model, torch.rand(128, 1, 28, 28), adam, None, autocast)
+
+
+def torchvision_model(name: str, batch: int, settings: Settings) -> Work:
+    import torchvision
+
+    import fastreg.fusion.compile  # noqa: F401  # registers the backend where fastreg is not installed
+
+    sgd = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
+    return _training_work(settings, torchvision.models.get_model(name), torch.randn(batch, 3, 224, 224), sgd, "fastreg")
+
+
+def _torchvision_group(name: str, title: str, batch: int, target: float) -> Group:
+    case = Case(f"batch {batch} at 224x224", partial(torchvision_model, name, batch))
+    return Group(name, f"{title} training step", [case], [Target(target)], ["torchvision"])
+
+
+GROUPS = [
+    Group(
+        "reference_cnn",
+        "Reference CNN training step",
+        [Case("no autocast", partial(reference_cnn, False)), Case("bfloat16 autocast", partial(reference_cnn, True))],
+        [
+            Target(2, cases="no autocast"),
+            Target(2.5, cases="bfloat16"),
+            Target(2.5, cases="no autocast", quantity="saved_bytes"),
+        ],
+    ),
+    _torchvision_group("mobilenet_v2", "MobileNetV2", 16, 1.3),
+    _torchvision_group("densenet121", "DenseNet-121", 8, 1.15),
+    _torchvision_group("resnet18", "ResNet-18", 16, 1.05),
+]
