@@ -13,6 +13,7 @@ from torch.fx import Proxy
 from torch.nn import Module
 
 from fastreg.nn import functional as F
+from fastreg.ops.dispatch import exporting
 from fastreg.ops.penalty import check_coefficients
 
 _MODULE_CALL = Module.__call__.__code__
@@ -40,7 +41,7 @@ def _current_pass() -> tuple[int, int]:
         if frame.f_code is _MODULE_CALL:
             outermost = frame
         frame = frame.f_back
-    variables = outermost.f_locals if outermost else {"self": None}
+    variables: dict[str, Any] = outermost.f_locals if outermost else {"self": None}
     return id(variables["self"]), variables.setdefault("<fastreg pass>", next(_serial_numbers))
 
 
@@ -64,7 +65,7 @@ class ActivityPenalty(Module):
         if isinstance(input, Proxy):
             if self.training:  # the traced module keeps this layer, so that training it keeps its penalty
                 input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined]
-        elif not torch.compiler.is_exporting() and not torch.jit.is_tracing():
+        elif not exporting() and not torch.jit.is_tracing():
             self._keep(F.activity_penalty(input, self.l1, self.l2))
 
     @torch._disable_dynamo

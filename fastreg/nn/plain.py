@@ -7,10 +7,6 @@ from fastreg.ops.dropout import reference
 from fastreg.ops.masking import blocks_reference
 
 
-def _smaller(a: int, b: int) -> int:
-    return (a + b - abs(a - b)) // 2
-
-
 def gaussian_noise(input: Tensor, std: float, training: bool = True) -> Tensor:
     return reference(input, "gaussian_noise", std) if training and std != 0 else input
 
@@ -26,7 +22,8 @@ def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
 def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True) -> Tensor:
     if not training or p == 0:
         return input
-    return blocks_reference(input, p, _smaller(block_size, _smaller(input.size(2), input.size(3))))
+    fitting = input[:, :, :block_size].size(2)  # a slice's length is a minimum
+    return blocks_reference(input, p, input[:, :, :, :fitting].size(3))
 
 
 def activity_penalty(input: Tensor, l1: float = 0.0, l2: float = 0.0) -> Tensor:
@@ -34,4 +31,4 @@ def activity_penalty(input: Tensor, l1: float = 0.0, l2: float = 0.0) -> Tensor:
     total = l1 * wide.abs().sum()
     if l2 != 0:
         total = total + l2 * wide.square().sum()
-    return total / -_smaller(-input.size(0), -1)
+    return total / wide.new_full([], input.size(0)).clamp(min=1)

@@ -61,28 +61,27 @@ def _holds_values(tensor: Tensor) -> bool:
         return False
 
 
-def intercepted() -> str | None:
-    """What has to see each of torch's ops now, and so would miss a kernel, if anything does."""
+def exporting() -> bool:
+    # Not is_exporting(), which torch 2.11 answers with True under any torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
+def opaque(*tensors: Tensor | None) -> str | None:
+    """Why a kernel cannot work on these tensors' memory, or None if it can."""
+    compiling = torch.compiler.is_compiling()
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if torch.compiler.is_compiling():
-        return "the model is being exported" if torch.compiler.is_exporting() else None
-    if (
+    if compiling:
+        if exporting():
+            return "the model is being exported"
+    elif (
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or (torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
     ):
         return "the model is being traced"
-    return None
-
-
-def opaque(*tensors: Tensor | None) -> str | None:
-    """Why a kernel cannot work on these tensors' memory, or None if it can."""
-    if reason := intercepted():
-        return reason
-    compiling = torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is None:
             continue

@@ -1,5 +1,6 @@
 """Elementwise dropout and noise. Backward regenerates the random numbers from the seed, so no mask is stored."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 from fastreg.ops import dispatch
 from fastreg.ops.layout import dense_strides, with_strides
 from fastreg_kernels.noise import terms
+
+_terms = functools.lru_cache(maxsize=256)(terms)
 
 
 def reference(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
@@ -31,7 +34,7 @@ def _launch(x: Tensor, y: Tensor, seed: Tensor, kind: str, amount: float, linear
     if y.numel():
         launcher = dispatch.kernels(backend, "dropout").perturb
         kernel_kind = "dropout" if linear and kind == "alpha_dropout" else kind
-        launcher(kernel_kind, terms(kind, amount), with_strides(x, y.stride()), y, seed)
+        launcher(kernel_kind, _terms(kind, amount), with_strides(x, y.stride()), y, seed)
     return y
 
 
@@ -51,9 +54,7 @@ def gradient(grad: Tensor, strides: Sequence[int], seed: Tensor, kind: str, amou
     settings = (seed, kind, amount, True, backend)
     if dispatch.opaque(grad):  # batched, dual or traced gradients: multiply by an explicit mask
         return grad * perturb_op(torch.ones(grad.shape, dtype=grad.dtype, device=grad.device), strides, *settings)
-    if torch.is_grad_enabled() and grad.requires_grad:
-        return Perturb.apply(grad, strides, False, settings)
-    return _run(grad, strides, *settings)
+    return elementwise(Perturb, perturb_op, _launch, grad, strides, False, settings)
 
 
 class Perturb(torch.autograd.Function):
@@ -100,23 +101,29 @@ def _writable(x: Tensor, strides: Sequence[int], tracked: bool) -> bool:
     return x.stride() == strides and (not x.is_inference() or torch.is_inference_mode_enabled())
 
 
+def elementwise(
+    function: Any, op: Any, launch: Any, x: Tensor, strides: Sequence[int], inplace: bool, settings: tuple
+) -> Tensor:
+    """Run `launch(x, y, *settings)`: behind its op under compile, in its autograd Function if tracked, or else bare."""
+    if torch.compiler.is_compiling():
+        y = op(x, strides, *settings)
+        return x.copy_(y) if inplace else y
+    tracked = x.requires_grad and torch.is_grad_enabled()
+    overwrite = inplace and _writable(x, strides, tracked)
+    if tracked:
+        y = function.apply(x, strides, overwrite, settings)
+    elif overwrite:
+        y = launch(x, x, *settings)
+        torch.autograd.graph.increment_version(x)
+    else:
+        y = launch(x, x.new_empty_strided(x.shape, strides), *settings)
+    return x.copy_(y) if inplace and not overwrite else y
+
+
 def perturb(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
     """Apply one of `fastreg_kernels.noise`'s perturbations. The caller has checked `amount`."""
     backend = dispatch.select(x)
     if backend == "torch":
         return reference(x, kind, amount, inplace)
-    strides = dense_strides(x)
     settings = (dispatch.draw_seed(x), kind, amount, False, backend)
-    if torch.compiler.is_compiling():
-        y = perturb_op(x, strides, *settings)
-        return x.copy_(y) if inplace else y
-    tracked = x.requires_grad and torch.is_grad_enabled()
-    overwrite = inplace and _writable(x, strides, tracked)
-    if tracked:
-        y = Perturb.apply(x, strides, overwrite, settings)
-    elif overwrite:
-        y = _launch(x, x, *settings)
-        torch.autograd.graph.increment_version(x)
-    else:
-        y = _run(x, strides, *settings)
-    return x.copy_(y) if inplace and not overwrite else y
+    return elementwise(Perturb, perturb_op, _launch, x, dense_strides(x), inplace, settings)

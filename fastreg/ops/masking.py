@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastreg.ops import dispatch
-from fastreg.ops.dropout import _writable, perturb
+from fastreg.ops.dropout import elementwise, perturb
 from fastreg.ops.layout import dense_strides, with_strides
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import terms
@@ -124,9 +124,7 @@ class ApplyMask(torch.autograd.Function):
         if dispatch.opaque(grad):  # batched or dual gradients: multiply by explicit factors
             ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
             return grad * apply_op(ones, ctx.strides, *arguments), None, None, None
-        if torch.is_grad_enabled() and grad.requires_grad:
-            return ApplyMask.apply(grad, ctx.strides, False, arguments), None, None, None
-        return _run(grad, ctx.strides, *arguments), None, None, None
+        return _apply(grad, ctx.strides, False, *arguments), None, None, None
 
 
 def _register(name: str, body: Any, fake: Any, schema: str) -> Any:
@@ -156,25 +154,14 @@ apply_op.register_autograd(
 
 
 def _apply(x: Tensor, strides: Sequence[int], inplace: bool, *arguments: Any) -> Tensor:
-    if torch.compiler.is_compiling():
-        y = apply_op(x, strides, *arguments)
-        return x.copy_(y) if inplace else y
-    tracked = x.requires_grad and torch.is_grad_enabled()
-    overwrite = inplace and _writable(x, strides, tracked)
-    if tracked:
-        y = ApplyMask.apply(x, strides, overwrite, arguments)
-    elif overwrite:
-        y = _launch(x, x, *arguments)
-        torch.autograd.graph.increment_version(x)
-    else:
-        y = _run(x, strides, *arguments)
-    return x.copy_(y) if inplace and not overwrite else y
+    return elementwise(ApplyMask, apply_op, _launch, x, strides, inplace, arguments)
 
 
 def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = False) -> Tensor:
     """Dropout or alpha dropout with a decision for each index into x's first one or two axes."""
-    # A tracer must not see the size read: it would tie an export to one side of the threshold.
-    if not dispatch.forced() and not dispatch.intercepted() and x.numel() * x.element_size() < _KERNEL_BYTES:
+    size = x.numel() * x.element_size()
+    # A traced size is not compared: that would tie an export to one side of the threshold.
+    if type(size) is int and not dispatch.exporting() and size < _KERNEL_BYTES and not dispatch.forced():
         if kind != "dropout" or math.prod(x.shape[:axes]) < _KERNEL_DECISIONS:
             return features_reference(x, axes, kind, p, inplace)
         factors = perturb(x.new_ones(_decision_shape(x, axes)), kind, p)

@@ -95,7 +95,8 @@ class Penalty(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, upstream, None if dispatch.opaque(upstream) else _flat_gradient)
+        launch = gradient_op if torch.compiler.is_compiling() else _flat_gradient  # compiled autograd
+        return None, *_gradients(ctx, upstream, None if dispatch.opaque(upstream) else launch)
 
 
 def _register(name: str, body: Any, schema: str, mutated: Sequence[str] = ()) -> Any:

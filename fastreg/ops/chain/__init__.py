@@ -47,6 +47,10 @@ def _obstacle(
     chain: Chain, x: Tensor, residual: Tensor | None, state: NormState, exchange: Exchange | None
 ) -> str | None:
     """Why one kernel cannot run this chain. Launchers take raw pointers, so this is all that guards them."""
+    empty = x.numel() == 0
+    # Under compile a size may depend on the data.
+    if torch.fx.experimental.symbolic_shapes.guard_or_true(empty) if torch.compiler.is_compiling() else empty:
+        return "the input is empty"
     if x.dim() < 2:
         return "the input has no channel dimension"
     if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
@@ -68,7 +72,7 @@ def route(
 ) -> tuple[str, str | None]:
     """The backend that runs this chain as one kernel, or "torch" and the reason why none does."""
     backend, reason = dispatch.route(x, residual, *state)
-    reason = reason or ("the input is empty" if x.numel() == 0 else _obstacle(chain, x, residual, state, exchange))
+    reason = reason or _obstacle(chain, x, residual, state, exchange)
     return ("torch", reason) if reason else (backend, None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastreg.ops.chain.function import torch_backward
+from fastreg.ops.chain.backward import torch_backward
 from fastreg.ops.chain.launch import Saved, allocate_backward, allocate_forward, launch_backward, launch_forward, needed
 from fastreg.ops.chain.reference import NormState, update_running
 from fastreg.ops.layout import memory_format
@@ -69,14 +69,28 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> Non
     ctx.save_for_backward(*needed(ctx.chain, kept))
 
 
+def _only(wanted: Sequence[bool], grad_x: Tensor | None, *rest: Tensor | None) -> list[Tensor | None]:
+    return [grad_x, *(grad if keep else None for grad, keep in zip(rest, wanted, strict=True))]
+
+
+def call_registered_backward(
+    chain: Chain,
+    backend: str,
+    grad_y: Tensor,
+    saved: Saved,
+    shape: Sequence[int],
+    layout: torch.memory_format,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    fields = chain._replace(momentum=0.0)
+    return _only(wanted, *chain_backward_op(grad_y, *saved, shape, layout, wanted, backend, *fields))
+
+
 def _differentiate(ctx: Any, grad_y: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    saved = Saved(*ctx.saved_tensors)
+    call = (ctx.chain, ctx.backend, grad_y, Saved(*ctx.saved_tensors), ctx.shape, ctx.layout)
     if torch.is_grad_enabled():
-        grad_x, *rest = torch_backward(ctx.chain, ctx.backend, grad_y, saved, ctx.shape, ctx.layout)
-    else:
-        grad_x, *rest = chain_backward_op(grad_y, *saved, ctx.shape, ctx.layout, ctx.wanted, ctx.backend, *ctx.chain)
-    grads = [grad if wanted else None for grad, wanted in zip(rest, ctx.wanted, strict=True)]
-    return grad_x, *grads, *[None] * (ctx.arity - 4)
+        return *_only(ctx.wanted, *torch_backward(*call)), *[None] * (ctx.arity - 4)
+    return *call_registered_backward(*call, ctx.wanted), *[None] * (ctx.arity - 4)
 
 
 chain_op.register_autograd(_differentiate, setup_context=_save)

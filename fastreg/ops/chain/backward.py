@@ -1,0 +1,68 @@
+"""The chain's backward pass in torch ops."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastreg.ops import dropout
+from fastreg.ops.chain import reference, sync
+from fastreg.ops.chain.launch import Saved
+from fastreg_kernels.chain import POOL_STRIDE, WINNER_BLOCKED, WINNER_DROPPED, WINNER_TAP, Chain, Exchange
+from fastreg_kernels.noise import MASKED, terms
+
+
+def _unpool(chain: Chain, grad_y: Tensor, winners: Tensor, shape: Sequence[int]) -> Tensor:
+    """Send each pooled gradient to its winner."""
+    blocked = winners == WINNER_BLOCKED
+    if chain.winners_suffice():
+        if chain.noise in MASKED:
+            grad_y = grad_y * ((winners & WINNER_DROPPED) == 0) * terms(chain.noise, chain.amount).scale
+        grad_y = grad_y.masked_fill(blocked, 0)
+    taps = (winners & WINNER_TAP).long()
+    top, left = (torch.arange(size, device=taps.device) * POOL_STRIDE - chain.padding for size in taps.shape[2:])
+    positions = (top[:, None] + taps // chain.window) * shape[3] + left + taps % chain.window
+    maps = (shape[0], shape[1], -1)
+    zeros = grad_y.new_zeros((shape[0], shape[1], shape[2] * shape[3]))
+    return zeros.scatter_add(2, positions.masked_fill(blocked, 0).reshape(maps), grad_y.reshape(maps)).reshape(shape)
+
+
+def torch_backward(
+    chain: Chain,
+    backend: str,
+    grad: Tensor,
+    saved: Saved,
+    shape: Sequence[int],
+    layout: torch.memory_format,
+    exchange: Exchange | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Backward in torch ops, with the forward pass's mask and winners: for second derivatives and batched gradients."""
+    if saved.winners is not None:
+        grad = _unpool(chain, grad, saved.winners, shape)
+    if chain.winners_suffice():
+        return grad, None, None, None
+    if saved.seed is not None:
+        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
+        grad = dropout.gradient(grad, strides, saved.seed, chain.noise, chain.amount, backend)
+
+    def joined(chain: Chain, x: Tensor, state: reference.NormState) -> Tensor:
+        return sync.Normalise.apply(x, state.weight, state.bias, saved.stats, chain.eps, exchange)
+
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases end the search here: the residual is often an ancestor of x.
+        inputs = [None if t is None else t.view_as(t) for t in saved[:4]]
+        x, residual, weight, bias = inputs
+        assert x is not None
+        state = reference.NormState(weight, bias)
+        if chain.norm == "running" and saved.stats is not None:
+            dtype = next((t.dtype for t in (weight, bias) if t is not None), torch.promote_types(x.dtype, torch.float))
+            state = reference.NormState(weight, bias, *saved.stats.to(dtype))
+        normalise = reference.normalise if exchange is None else joined
+        y = reference.run(chain._replace(noise="", window=0), x, residual, state, normalise=normalise)
+    tracked = [t for t in inputs if t is not None and t.requires_grad]
+    found = iter(torch.autograd.grad(y, tracked, grad, create_graph=create_graph) if tracked else ())
+    grads = [next(found) if t is not None and t.requires_grad else None for t in inputs]
+    if chain.residual and residual is None:
+        grads[1] = grad
+    return tuple(grads)

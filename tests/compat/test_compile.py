@@ -1,0 +1,136 @@
+"""torch.compile on the registered ops."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fastreg
+from fastreg import nn
+from tests.compat.subjects import SUBJECTS, assert_close, build, maps, norm, seeded, step
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+class Everything(torch.nn.Module):
+    def __init__(self, names=SUBJECTS):
+        super().__init__()
+        self.subjects = nn.ModuleList(build(name) for name in names)
+
+    def forward(self, x):
+        return torch.cat([subject(x).flatten(1) for subject in self.subjects], 1)
+
+
+def assert_like_eager(model, compile, *inputs):
+    eager, compiled = copy.deepcopy(model), compile(model)
+    for x in inputs:
+        assert_close(step(model, x, compiled), step(eager, x))
+        assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_one_whole_graph_serves_every_batch_size(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    inputs = [maps(device, (batch, 3, 4, 4)) for batch in (5, 2)]
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    assert_like_eager(Everything().to(device), torch.compile(backend=counter, fullgraph=True, dynamic=True), *inputs)
+    assert counter.frame_count == 1
+
+
+def test_inductor_with_dynamic_shapes():
+    # With torch's own randint, the seeds are those of an eager run.
+    options, model = {"fallback_random": True}, Everything(["dropout", "dropout", "norm relu dropout pool"])
+    inputs = [maps(shape=(5, 3, 6, 6)), maps(shape=(2, 3, 4, 4))]
+    with fastreg.backend("numba"):
+        assert_like_eager(model, torch.compile(fullgraph=True, dynamic=True, options=options), *inputs)
+
+
+def test_inductors_own_seeds_differ_between_calls_and_repeat_in_a_checkpoint():
+    layer = nn.Dropout(0.5)
+
+    @torch.compile(fullgraph=True)
+    def twice(x):
+        return layer(x), checkpoint(lambda x: layer(x).square(), x, use_reentrant=False)
+
+    x = torch.ones(256, dtype=torch.float64, requires_grad=True)
+    with fastreg.backend("numba"):
+        first, second = seeded(twice)(x)
+        assert not torch.equal(first, twice(x)[0]) and torch.equal(first, seeded(twice)(x)[0])
+        assert not torch.equal(first != 0, second != 0)
+        assert torch.equal(torch.autograd.grad(second.sum(), x)[0], 2 * second)
+
+
+def test_in_place_dropout_the_cumulative_average_and_other_strides():
+    model = nn.Sequential(norm(momentum=None), nn.Tanhshrink(), nn.Dropout(0.3, inplace=True)).double()
+    x = maps(shape=(2, 3, 4, 8))[..., ::2].transpose(2, 3)
+    with fastreg.backend("numba"):
+        assert_like_eager(model, torch.compile(backend="aot_eager", fullgraph=True), x, x + 1)
+
+
+def test_sizes_that_depend_on_the_data():
+    layers = nn.Sequential(nn.ReLU(), nn.Dropout(0.3))
+    x = maps(shape=(6, 3, 4, 4)).detach()
+
+    def chosen(x):
+        return layers(x[x[:, 0, 0, 0] > 0])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        y = torch.compile(chosen, backend="aot_eager", fullgraph=True)(x)
+    assert y.shape == chosen(x).shape and (y == 0).any() and (y != 0).any()
+
+
+def test_transforms_inside_a_graph():
+    model, x = build("frozen norm"), maps(shape=(2, 2, 3, 4, 4)).detach()
+    per_sample = torch.func.vmap(torch.func.grad(lambda x: model(x).square().sum()))
+    assert_close(torch.compile(per_sample, backend="aot_eager", fullgraph=True)(x), per_sample(x))
+
+
+def test_compiled_autograd_after_an_eager_forward():
+    model, x = Everything(["norm relu", "dropout", "channel dropout", "penalty"]), maps()
+    with fastreg.backend("numba"):
+        expected = step(model, x)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            assert_close(step(model, x), expected)
+
+
+def test_a_change_of_backend_reaches_compiled_code():
+    compiled, x = torch.compile(nn.Dropout(), backend="eager", fullgraph=True), maps()
+    for name in ("numba", "torch"):
+        with fastreg.backend(name):
+            assert_close(seeded(compiled)(x), seeded(nn.Dropout())(x))
+
+
+class Calls(TorchDispatchMode):
+    """The first call of each of fastreg's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fastreg":
+            self.seen.setdefault(op, copy.deepcopy(args))
+        return op(*args, **kwargs or {})
+
+
+def test_opcheck_on_every_registered_op(device, monkeypatch):
+    x = maps(device)
+    images = x.detach().float()
+    with monkeypatch.context() as patch, Calls() as calls:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # which makes the layers call the ops
+        for name in ("dropout", "norm relu dropout pool", "channel dropout", "drop block", "penalty"):
+            build(name, device)(x).sum().backward()
+        fastreg.proximal_l1(x.detach().clone(), 0.1, 1)
+        fastreg.augment.ImageAugment(rotation_range=30)(images)
+        fastreg.augment.MixUp(2)(images, torch.eye(2, device=device))
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastreg::")}
+    assert {op.name() for op in calls.seen} == registered
+    for op, args in calls.seen.items():
+        differentiable = op.name().split("::")[1] in ("perturb", "chain", "apply_mask", "penalty")
+        track = lambda t: t.detach().requires_grad_(differentiable and t.is_floating_point())  # noqa: B023, E731
+        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, track, args))
