@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module
 from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
@@ -89,13 +90,15 @@ class _Step:
             return outputs, []
         if [t.shape for t in self.incoming] != [y.shape for y in tracked]:
             self.incoming = [torch.randn_like(y) for y in tracked]
-        grads = torch.autograd.grad(tracked, self.leaves, self.incoming, materialize_grads=True)
-        return outputs, [grad.to_dense() for grad in grads]
+        # Given edges in place of tensors, backward keeps BorrowedMasks on, which checkpointed layers need.
+        ends, starts = ([get_gradient_edge(t) for t in tensors] for tensors in (tracked, self.leaves))
+        grads = torch.autograd.grad(ends, starts, self.incoming, allow_unused=True)
+        return outputs, [grad for grad in grads if grad is not None]
 
     def results(self, forward: Callable[..., Any]) -> dict[str, Tensors]:
         outputs, gradients = self(forward)
         buffers = [buffer.detach().clone() for buffer in _floats(list(self.model.buffers()))]
-        return {"outputs": outputs, "gradients": gradients, "buffers": buffers}
+        return {"outputs": outputs, "gradients": [grad.to_dense() for grad in gradients], "buffers": buffers}
 
 
 def differences(model: Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, float]:

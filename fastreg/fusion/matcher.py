@@ -81,15 +81,20 @@ def _filled(chain: Chain) -> list[int]:
     return [slot for slot, fields in enumerate(_SLOTS) if getattr(chain, fields[0])]
 
 
+def _edited(chain: Chain, changes: dict[str, Any]) -> Chain:
+    """`_replace`, whose result Dynamo in torch 2.11 cannot pass on."""
+    return Chain(*[changes.get(field, chain[index]) for index, field in enumerate(Chain._fields)])
+
+
 def _join_chains(head: Chain, tail: Chain) -> Chain | None:
     if tail.residual and not tail.norm and not head.norm:
         return None  # without a norm, backward would keep more than torch does
     if tail.pre and head.norm and not tail.norm:
-        tail = tail._replace(pre="", pre_slope=0.0, post=tail.pre, post_slope=tail.pre_slope)
+        tail = _edited(tail, {"pre": "", "pre_slope": 0.0, "post": tail.pre, "post_slope": tail.pre_slope})
     slots = _filled(tail)
     if _filled(head)[-1] >= slots[0]:
         return None
-    return head._replace(**{field: getattr(tail, field) for slot in slots for field in _SLOTS[slot]})
+    return _edited(head, {field: getattr(tail, field) for slot in slots for field in _SLOTS[slot]})
 
 
 _join_remembered = functools.lru_cache(maxsize=1024)(_join_chains)

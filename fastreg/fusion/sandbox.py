@@ -42,7 +42,7 @@ def sandbox(model: Module) -> Iterator[None]:
         for module, _, attributes in modules:
             state = vars(module)
             state.update({k: copy.copy(v) for k, v in attributes.items() if type(v) in (dict, OrderedDict, list)})
-            state["_compiled_call_impl"] = None
+            state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:
                 state["forward"] = module._orig_mod.__call__
         with torch.random.fork_rng(gpus):

@@ -261,7 +261,7 @@ def test_one_dynamic_graph_serves_every_size(converted, launched):
 
     model = fastreg.convert(Net(body)) if converted else Net(body)
     forward = compiled(model, dynamic=True)
-    for index, shape in enumerate([(2, 3, 6, 7), (5, 3, 9, 8)]):
+    for index, shape in enumerate([(2, 3, 6, 7), (5, 3, 10, 9)]):
         launched.clear()
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_like_stock(model, maps(shape), maps(shape), forward=forward)
@@ -282,7 +282,8 @@ def test_the_cumulative_average_counts_each_batch_once(converted):
 def test_a_residual_that_a_convolution_keeps_is_not_copied():
     model = Net(lambda m, x, r: resnet_tail(m, x, x))
     x = maps().requires_grad_().clone()
-    assert compiled(model)(x, x).grad_fn.next_functions[1][0] is x.grad_fn
+    y = compiled(model)(x, x)
+    assert y.grad_fn.next_functions[1][0] is x.grad_fn
 
 
 def test_a_graph_break_inside_a_converted_sequential(launched):
@@ -328,8 +329,8 @@ import importlib.metadata, torch
 importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()
 import fastreg.fusion.compile
 model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.ReLU()).double()
-model.compile(backend="fastreg")
-print(model(torch.randn(2, 3, 4, 4).double()).grad_fn.name())
+y = torch.compile(model, backend="fastreg")(torch.randn(2, 3, 4, 4).double())
+print(y.grad_fn.name())
 """
     root = Path(fastreg.__file__).parents[1]
     environment = {**os.environ, "CXX": "/nonexistent", "PYTHONPATH": f"{root}{os.pathsep}{root / 'kernels'}"}

@@ -211,8 +211,9 @@ def test_the_input_may_be_overwritten_where_torch_allows_it(tracked, launched):
 
 def test_an_input_that_cannot_be_overwritten_is_not_copied():
     tail, leaf, first = [nn.ReLU(), norm(), pool()], maps().requires_grad_(), conv()
-    assert nn.Sequential(*tail)(leaf).grad_fn.next_functions[0][0].variable is leaf
-    assert "Convolution" in nn.Sequential(first, *tail)(leaf).grad_fn.next_functions[0][0].name()
+    from_leaf, from_conv = nn.Sequential(*tail)(leaf), nn.Sequential(first, *tail)(leaf)
+    assert from_leaf.grad_fn.next_functions[0][0].variable is leaf
+    assert "Convolution" in from_conv.grad_fn.next_functions[0][0].name()
 
 
 def test_inputs_without_a_kernel_go_through_the_layers(launched):

@@ -32,13 +32,14 @@ def _is_fusible(event: Any) -> bool:
 
 def _fusible_share(step: Run) -> str:
     """The share of a stock step's CPU time that goes to activations, BatchNorm, residual adds, dropout and pools."""
-    step()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        for _ in range(2):
+    profiles = []
+    for _ in range(4):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             step()
-    events = profile.events()
-    fusible = sum(event.self_cpu_time_total for event in events if _is_fusible(event))
-    return f"{fusible / sum(event.self_cpu_time_total for event in events):.0%}"
+        profiles.append([(_is_fusible(event), event.self_cpu_time_total) for event in profile.events()])
+    # The first step also sets up the optimizer. Of the rest, each op's fastest call is the one without page faults.
+    calls = [min(repeats) for repeats in zip(*profiles[1:], strict=True)]
+    return f"{sum(time for fusible, time in calls if fusible) / sum(time for _, time in calls):.0%}"
 
 
 def _training_work(
@@ -123,6 +124,7 @@ GROUPS = [
             Target(2, cases="no autocast"),
             Target(2.5, cases="bfloat16"),
             Target(2.5, cases="no autocast", quantity="saved_bytes"),
+            Target(2.5, peers=("eager",), cases="no autocast", quantity="saved_bytes"),
         ],
     ),
     _torchvision_group("mobilenet_v2", "MobileNetV2", 16, 1.3),
