@@ -1,4 +1,9 @@
-"""PyTorch's own sample inputs through the kernels. Importing them freezes backend flags, so this is a script."""
+"""PyTorch's own sample inputs through the kernels. Importing them freezes backend flags, so this is a script:
+
+python -m tests.compat.samples numba triton
+
+With --common, Numba skips the samples that lack a weight, a bias or running statistics, as each kind compiles anew.
+"""
 
 import copy
 import sys
@@ -10,6 +15,7 @@ from torch.testing._internal.common_modules import module_db
 import fastreg
 import fastreg.nn.functional as F
 from fastreg.fusion import matcher
+from fastreg.ops import dispatch
 from fastreg.ops.chain import run_chain
 from tests.compat.subjects import assert_close, assert_equal, ramp
 
@@ -19,6 +25,11 @@ DTYPE = torch.float64
 def samples(name, device):
     info = next(info for info in op_db if info.name == f"nn.functional.{name}" and not info.variant_test_name)
     return info.sample_inputs(device, DTYPE, requires_grad=True)
+
+
+def skipped(*tensors):
+    common = "--common" in sys.argv and dispatch.select(torch.empty(0)) == "numba"
+    return common and any(tensor is None for tensor in tensors)
 
 
 def outcome(function, *arguments, **options):
@@ -40,14 +51,16 @@ def batch_norm_layers(device):
                     made = sample.constructor_input
                     stock = info.module_cls(*made.args, **made.kwargs).to(device, DTYPE).train(training)
                     ours = fastreg.convert(copy.deepcopy(stock))
-                    yield assert_close(*(outcome(layer, *sample.forward_input.args) for layer in (ours, stock)))
+                    if not skipped(stock.weight, stock.bias, stock.running_mean):
+                        yield assert_close(*(outcome(layer, *sample.forward_input.args) for layer in (ours, stock)))
 
 
 def batch_norm(device):
     for sample in samples("batch_norm", device):
         arguments = (sample.input, *sample.args)
         functions = (F.batch_norm, torch.nn.functional.batch_norm)
-        if sample.kwargs.get("eps", 1) > 0:  # no kernel takes the others
+        # No kernel takes an eps of zero.
+        if sample.kwargs.get("eps", 1) > 0 and not skipped(*sample.args, *sample.kwargs.values()):
             yield assert_close(*(outcome(function, *arguments, **sample.kwargs) for function in functions))
 
 
@@ -80,7 +93,7 @@ def max_pool(device):
 FAMILIES = [batch_norm_layers, batch_norm, dropout, max_pool]
 
 if __name__ == "__main__":
-    for backend in sys.argv[1:]:
+    for backend in (name for name in sys.argv[1:] if name != "--common"):
         with fastreg.backend(backend):
             for family in FAMILIES:
                 device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"

@@ -94,6 +94,11 @@ def test_modes_stay_live(how, training):
     assert_equal(y, on_torch(model.eval(), x))
 
 
+def test_fx_on_a_layer_alone():
+    traced, x = fx.symbolic_trace(nn.GaussianNoise(1)), images()
+    assert not torch.equal(traced(x), x) and torch.equal(traced.eval()(x), x)
+
+
 def test_fx_holds_stock_layers_that_share_state_and_hooks_with_the_model():
     model, calls = Network(), []
     model.norm.register_forward_hook(lambda layer, _, output: calls.append(type(output)))
@@ -128,6 +133,19 @@ def test_torchvisions_feature_extractor():
     stock = fastreg.revert(copy.deepcopy(model))
     assert extraction.get_graph_node_names(model) == extraction.get_graph_node_names(stock)
     assert_equal(extraction.create_feature_extractor(model, ["stem.1"])(x)["stem.1"], stock.stem[:2](x))
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"momentum": None}, {"track_running_stats": False}])
+def test_a_scripted_norms_options(options):
+    layer, x = nn.BatchNorm2d(3, **options), images()
+    stock, scripted = fastreg.revert(copy.deepcopy(layer)), torch.jit.script(layer)
+    assert_equal([scripted(x), scripted.state_dict()], [stock(x), stock.state_dict()])
+
+
+@pytest.mark.parametrize("how", ["export", "trace"])
+def test_augmentation_in_eval_is_captured(how):
+    model, x = fastreg.augment.ImageAugment(30, output_size=6, mean=0.5, std=0.2).eval(), images(5)
+    torch.testing.assert_close(CAPTURES[how](torch.nn.Sequential(model))(x), on_torch(model, x))
 
 
 def functional(x, mean, var):
