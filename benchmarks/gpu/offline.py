@@ -20,7 +20,7 @@ from triton.runtime import driver
 
 import fastreg
 from fastreg_kernels.gpu import launch
-from fastreg_kernels.gpu.chain.plan import plan
+from fastreg_kernels.gpu.chain.plan import Tile, make_plan
 
 # With the multiprocessor counts of an A100, an H100, a B200 and an MI300X.
 TARGETS = {
@@ -68,7 +68,7 @@ def capture(target):
         launches.append(Launch(compiled, grid[0] * grid[1] * grid[2], arguments, *calls.pop()))
 
     launch.hardware.cache_clear()
-    plan.cache_clear()
+    make_plan.cache_clear()
     with (
         mock.patch.object(driver, "_active", _stand_in(target)),
         mock.patch.object(launch.Kernel, "__call__", note_call),
@@ -76,6 +76,29 @@ def capture(target):
         fastreg.backend("triton"),
     ):
         yield launches
+
+
+def launches(probe, target, **options):
+    """Those of one step. Meta tensors have no values, so a step that waited for one would raise."""
+    with capture(target) as found:
+        step = probe.step("cpu" if probe.layer == "CutMix" else "meta", **options)  # Beta draws need values
+        found.clear()
+        step()
+    return found
+
+
+def elements_per_thread(launch):
+    """The elements of the input that one way along the main path covers; None where that is no fixed number."""
+    constants, metadata = launch.constants, launch.compiled.metadata
+    if isinstance(tile := constants.get("TILE"), Tile):
+        elements = max(tile.planes, 1) * tile.depth * tile.rows * tile.columns
+        if launch.compiled.name == "fastreg_forward" and constants["STEPS"].window:
+            elements *= 2 if tile.paired else 4
+    elif "ROWS" in constants:
+        elements = constants["ROWS"] * constants["VECTOR"]
+    else:
+        return None
+    return elements / (metadata.num_warps * metadata.target.warp_size)
 
 
 class Code(NamedTuple):
@@ -123,6 +146,10 @@ _LOAD, _STORE = re.compile(r"LDG\.|(global|buffer)_load"), re.compile(r"STG\.|(g
 _BETWEEN_THREADS = re.compile(r"BAR|SHFL|STS|s_barrier|ds_")
 
 
+def _widths(kind, opcodes):
+    return [_bits(opcode) for opcode in opcodes if kind.match(opcode)]
+
+
 def _labels(instructions):
     return {label: i for i, instruction in enumerate(instructions) for label in instruction.labels}
 
@@ -134,9 +161,11 @@ def _main_path(instructions):
     loops = [loop for loop in loops if all(instruction.opcode != "s_endpgm" for instruction in loop)]
     if loops:
         instructions = loops[-1]  # a loop over partial sums comes before it
-    # Of the ways through, take that with the widest accesses, the most of those, and then the fewest instructions.
+    # Of the ways through, take that with the most full-width accesses, and then the fewest instructions.
+    opcodes = [instruction.opcode for instruction in instructions]
+    widest = max(_widths(_STORE, opcodes) or _widths(_LOAD, opcodes))
     at, end = _labels(instructions), len(instructions)
-    best = {end: (0, 0, 0, None)}
+    best = {end: (0, 0, None)}
     for i, instruction in reversed(list(enumerate(instructions))):
         taken = end if instruction.opcode in ("EXIT", "s_endpgm") else i + 1
         if instruction.jump:
@@ -144,15 +173,14 @@ def _main_path(instructions):
         choices = [taken]
         if instruction.conditional:
             choices = [i + 1] if loops and taken == end else [taken, i + 1]
-        following = max(choices, key=lambda j: best[j][:3])
-        widest, count, length, _ = best[following]
-        bits = _bits(instruction.opcode) if _LOAD.match(instruction.opcode) or _STORE.match(instruction.opcode) else 0
-        count = 1 if bits > widest else count + (bits == widest > 0)
-        best[i] = (max(widest, bits), count, length - 1, following)
+        following = max(choices, key=lambda j: best[j][:2])
+        accesses, length, _ = best[following]
+        wide = widest in _widths(_LOAD, [instruction.opcode]) + _widths(_STORE, [instruction.opcode])
+        best[i] = (accesses + wide, length - 1, following)
     path, i = [], 0
     while i < end:
         path.append(instructions[i])
-        i = best[i][3]
+        i = best[i][2]
     return path
 
 
@@ -179,7 +207,7 @@ def disassemble(compiled):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         commands = [tools.nvdisasm.path, "-c"], [tools.cuobjdump.path, "-res-usage"]
-        return [subprocess.check_output([*command, cubin.name], text=True) for command in commands]
+        return [subprocess.check_output([*c, cubin.name], text=True, stderr=subprocess.DEVNULL) for c in commands]
 
 
 @functools.cache
@@ -195,8 +223,8 @@ def read_code(compiled):
     return Code(
         *(int(re.search(label + r"(\d+)", usage)[1]) for label in resources),
         len(opcodes),
-        [_bits(opcode) for opcode in opcodes if _LOAD.match(opcode)],
-        [_bits(opcode) for opcode in opcodes if _STORE.match(opcode)],
+        _widths(_LOAD, opcodes),
+        _widths(_STORE, opcodes),
         sum(bool(_BETWEEN_THREADS.match(opcode)) for opcode in opcodes),
         None if "amdgcn" in compiled.asm else _bytes_in_flight(path),
     )

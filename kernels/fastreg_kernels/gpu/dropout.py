@@ -51,6 +51,13 @@ def perturbed(x: tl.tensor, offsets: tl.tensor, noise: Noise, KIND: tl.constexpr
     return x
 
 
+@device_function
+def _perturb_at(
+    x: tl.tensor, y: tl.tensor, offsets: tl.tensor, inside: tl.tensor, noise: Noise, KIND: tl.constexpr
+) -> None:
+    tl.store(y + offsets, perturbed(widened(tl.load(x + offsets, inside)), offsets, noise, KIND), inside)
+
+
 @Kernel
 def fastreg_perturb(
     x: tl.tensor,
@@ -67,13 +74,14 @@ def fastreg_perturb(
     WIDE: tl.constexpr,
 ) -> None:
     noise = load_noise(seed, x, scale, threshold, kept_shift, dropped_shift)
-    first = tl.program_id(0).to(tl.int64 if WIDE else tl.int32) * ROWS
-    offsets = (first + tl.arange(0, ROWS))[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
-    if (first + ROWS) * VECTOR <= count:  # a mask on a ragged length would make every access scalar
-        tl.store(y + offsets, perturbed(widened(tl.load(x + offsets)), offsets, noise, KIND))
-    else:
-        inside = offsets < count.to(offsets.dtype)
-        tl.store(y + offsets, perturbed(widened(tl.load(x + offsets, inside)), offsets, noise, KIND), inside)
+    index: tl.constexpr = tl.int64 if WIDE else tl.int32
+    rows, vectors = tl.program_id(0).to(index) * ROWS + tl.arange(0, ROWS)[:, None], count.to(index) // VECTOR
+    offsets = rows * VECTOR + tl.arange(0, VECTOR)[None, :]
+    _perturb_at(x, y, offsets, rows < vectors, noise, KIND)
+    # The last, partial vector goes separately: a mask on a ragged length would make every access scalar.
+    if (tl.program_id(0) == 0) & (vectors * VECTOR < count):
+        tail = vectors * VECTOR + tl.arange(0, VECTOR)
+        _perturb_at(x, y, tail, tail < count, noise, KIND)
 
 
 def perturb(kind: str, terms: Terms, x: Tensor, y: Tensor, seed: Tensor) -> None:

@@ -110,3 +110,16 @@ def laid_out_like(values: tl.tensor, loaded: tl.tensor) -> tl.tensor:
 def scalar(value: tl.tensor, pointer: tl.tensor) -> tl.tensor:
     """A `tl.float64` argument in the arithmetic dtype of `pointer`'s elements. The interpreter passes a bare float."""
     return tl.full((), value, tl.float64 if pointer.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@device_function
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a // b for numbers that are not negative, without the instructions that handle signs."""
+    unsigned: tl.constexpr = tl.uint64 if a.dtype == tl.int64 else tl.uint32
+    return (a.to(unsigned) // b.to(unsigned)).to(a.dtype)
+
+
+@device_function
+def multiple(n: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """n, rounded down to a multiple of FACTOR in a way that the compiler can see."""
+    return n // FACTOR * FACTOR

@@ -1,15 +1,28 @@
 """Draws and applies the shared masks of `fastreg_kernels.masking`."""
 
-import triton
+import math
+
 import triton.language as tl
 from torch import Tensor
 
-from fastreg_kernels.gpu import philox
-from fastreg_kernels.gpu.launch import INTERPRETED, NARROW_LIMIT, VECTOR_BYTES, Kernel, device_function, scalar, widened
+from fastreg_kernels.gpu import philox, tuning
+from fastreg_kernels.gpu.dropout import Noise, masked
+from fastreg_kernels.gpu.launch import (
+    INTERPRETED,
+    NARROW_LIMIT,
+    VECTOR_BYTES,
+    Kernel,
+    device_function,
+    hardware,
+    multiple,
+    quotient,
+    scalar,
+    widened,
+)
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import Terms
 
-_TILE = 16384 if INTERPRETED else 1024  # elements per program
+_TILE = 16384 if INTERPRETED else 1024  # decisions per program
 _WARP_PLACES = 256  # a Philox block per thread
 _COUNTED = 4096  # bytes per program
 
@@ -91,61 +104,98 @@ def draw_blocks(kept: Tensor, block: int, threshold: int, seed: Tensor) -> Tenso
     return survivors
 
 
+@device_function
+def _decisions(
+    kept: tl.tensor,
+    first: tl.tensor,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    sharing: tl.tuple,
+    SHARED: tl.constexpr,
+) -> tl.tensor:
+    """The mask's bytes for the vectors that start at `first`."""
+    size, repeat, inner = sharing
+    if SHARED == "not":
+        found = tl.load(kept + offsets, inside)
+    elif SHARED == "by runs":  # no shorter than a vector, which so meets at most two
+        run = quotient(first, repeat)
+        end = (run + 1) * repeat
+        found = tl.where(offsets < end, tl.load(kept + run, first < size), tl.load(kept + run + 1, end < size))
+    else:
+        found = tl.load(kept + quotient(offsets, repeat * inner) * inner + offsets % inner, inside)
+    return found != 0
+
+
+@device_function
+def _mask_vectors(
+    x: tl.tensor,
+    y: tl.tensor,
+    kept: tl.tensor,
+    first: tl.tensor,
+    inside: tl.tensor,
+    sharing: tl.tuple,
+    noise: Noise,
+    KIND: tl.constexpr,
+    SHARED: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    offsets = first + tl.arange(0, VECTOR)[None, :]
+    values = widened(tl.load(x + offsets, inside))
+    tl.store(
+        y + offsets, masked(values, _decisions(kept, first, offsets, inside, sharing, SHARED), noise, KIND), inside
+    )
+
+
 @Kernel
 def fastreg_apply_mask(
     x: tl.tensor,
     y: tl.tensor,
     kept: tl.tensor,
     survivors: tl.tensor,
-    segments: tl.int64,
-    vectors: tl.int64,
+    count: tl.int64,
     repeat: tl.int64,
+    inner: tl.int64,
     scale: tl.float64,
     kept_shift: tl.float64,
     dropped_shift: tl.float64,
-    SHIFTED: tl.constexpr,
-    BY_RUNS: tl.constexpr,
-    VECTOR: tl.constexpr,
+    KIND: tl.constexpr,
+    SHARED: tl.constexpr,
+    GRAIN: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """A tile's rows are segments, each of `vectors` times VECTOR elements, so that no element needs a division."""
+    """Works on whole vectors, wherever the segments end. GRAIN divides `inner`."""
     index: tl.constexpr = tl.int64 if WIDE else tl.int32
-    length = vectors.to(index) * VECTOR
-    program, across = tl.program_id(0).to(index), (length + COLUMNS - 1) // COLUMNS
-    rows = (program // across * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (program % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = (rows < segments.to(index)) & (columns < length)
-    if BY_RUNS:
-        keep = tl.load(kept + rows, rows < segments.to(index)) != 0
-    else:
-        keep = tl.load(kept + rows // repeat.to(index) * length + columns, inside) != 0
     factor = scalar(scale, x)
     if survivors is not None:
-        factor = (segments * length).to(factor.dtype) / tl.maximum(tl.load(survivors), 1).to(factor.dtype)
-    values = widened(tl.load(x + rows * length + columns, inside)) * tl.where(keep, factor, 0.0)
-    if SHIFTED:
-        values += tl.where(keep, scalar(kept_shift, x), scalar(dropped_shift, x))
-    tl.store(y + rows * length + columns, values, inside)
+        factor = count.to(factor.dtype) / tl.maximum(tl.load(survivors), 1).to(factor.dtype)
+    noise = Noise(count, factor, count, scalar(kept_shift, x), scalar(dropped_shift, x))  # no key or threshold is read
+    size = count.to(index)
+    sharing = (size, repeat.to(index), multiple(inner.to(index), GRAIN))
+    rows, vectors = tl.program_id(0).to(index) * ROWS + tl.arange(0, ROWS)[:, None], size // VECTOR
+    _mask_vectors(x, y, kept, rows * VECTOR, rows < vectors, sharing, noise, KIND, SHARED, VECTOR)
+    if (tl.program_id(0) == 0) & (vectors * VECTOR < size):
+        tail = vectors * VECTOR + tl.arange(0, VECTOR)[None, :]
+        _mask_vectors(x, y, kept, vectors * VECTOR, tail < size, sharing, noise, KIND, SHARED, VECTOR)
 
 
 def apply(
     kind: str, terms: Terms, x: Tensor, y: Tensor, kept: Tensor, survivors: Tensor | None, sharing: Sharing
 ) -> None:
     """Write the masked x into y, which has its dense strides or is x. With `survivors`, scale by size / survivors."""
-    length, segments = sharing.segment, x.numel() // sharing.segment
-    vector = min(length & -length, VECTOR_BYTES // x.element_size())
-    columns = min(max(triton.next_power_of_2(length), 8), _TILE)
-    rows = _TILE // columns
+    settings, count, vector = tuning.current, x.numel(), VECTOR_BYTES // x.element_size()
+    rows = settings.threads * settings.elementwise_vectors
+    shared = "not" if sharing.repeat == 1 else "by runs" if sharing.by_runs and sharing.repeat >= vector else "by rows"
     fastreg_apply_mask(
-        -(-segments // rows) * -(-length // columns),
+        -(-count // (rows * vector)),
         (x, y, kept, survivors),
-        (segments, length // vector, sharing.repeat, terms.scale, terms.kept_shift, terms.dropped_shift),
-        SHIFTED=kind == "alpha_dropout",
-        BY_RUNS=sharing.by_runs,
-        VECTOR=vector,
+        (count, sharing.repeat, sharing.inner, terms.scale, terms.kept_shift, terms.dropped_shift),
+        settings.threads // hardware(x.device).warp_size,
+        KIND=kind,
+        SHARED=shared,
+        GRAIN=math.gcd(sharing.inner, vector) if shared == "by rows" else 1,
         ROWS=rows,
-        COLUMNS=columns,
-        WIDE=x.numel() >= NARROW_LIMIT,
+        VECTOR=vector,
+        WIDE=count >= NARROW_LIMIT,
     )

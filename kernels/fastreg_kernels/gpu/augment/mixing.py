@@ -1,10 +1,12 @@
 """MixUp and CutMix: each image is blended with the one before it, or has a box of that one pasted on."""
 
+import math
+
 import triton.language as tl
 from torch import Tensor
 
 from fastreg_kernels.gpu import tuning
-from fastreg_kernels.gpu.launch import VECTOR_BYTES, Kernel, device_function, hardware, widened
+from fastreg_kernels.gpu.launch import VECTOR_BYTES, Kernel, device_function, hardware, multiple, quotient, widened
 
 
 @device_function
@@ -26,6 +28,7 @@ def fastreg_mix(
     width: tl.int32,
     depth: tl.int32,
     VECTOR: tl.constexpr,
+    GRAIN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     size = vectors * VECTOR  # written so, the compiler knows that each image starts on a vector
@@ -40,7 +43,9 @@ def fastreg_mix(
         reach = tl.sqrt(1 - share) * 0.5
         top, bottom = _edges(tl.load(centres + 2 * n), reach, height)
         left, right = _edges(tl.load(centres + 2 * n + 1), reach, width)
-        row, at = offsets // (width * depth) % height, offsets % (width * depth)
+        length = multiple(width * depth, GRAIN)  # of a line, so that neighbours share the divisions
+        line = quotient(offsets, length)
+        row, at = line - quotient(line, height) * height, offsets - line * length
         own = tl.where((row >= top) & (row < bottom) & (at >= left * depth) & (at < right * depth), other, own)
         share = 1 - ((bottom - top) * (right - left)).to(share.dtype) / (height * width)
     tl.store(y + n * size + offsets, own, offsets < size)
@@ -51,11 +56,13 @@ def mix(x: Tensor, shares: Tensor, centres: Tensor | None, y: Tensor, kept: Tens
     settings, (images, channels, height, width) = tuning.current, x.shape
     size, widest = channels * height * width, VECTOR_BYTES // x.element_size()
     vector, block = 1 if size % widest else widest, settings.threads * settings.elementwise_vectors * widest
+    depth = 1 if x.is_contiguous() else channels
     fastreg_mix(
         images * -(-size // block),
         (x, shares, centres, y, kept),
-        (images, size // vector, height, width, 1 if x.is_contiguous() else channels),
+        (images, size // vector, height, width, depth),
         settings.threads // hardware(x.device).warp_size,
         VECTOR=vector,
+        GRAIN=1 if centres is None else math.gcd(width * depth, vector),
         BLOCK=block,
     )

@@ -12,7 +12,7 @@ from fastreg_kernels.chain import Backward, Chain, Exchange, Forward
 from fastreg_kernels.gpu import tuning
 from fastreg_kernels.gpu.chain.backward_kernels import fastreg_backward, fastreg_parameter_gradients
 from fastreg_kernels.gpu.chain.forward_kernels import fastreg_forward, fastreg_moments
-from fastreg_kernels.gpu.chain.plan import Plan, Work, plan
+from fastreg_kernels.gpu.chain.plan import Plan, Work, make_plan
 from fastreg_kernels.gpu.chain.steps import Steps
 
 _SMOOTH = ("silu", "gelu", "gelu_tanh")
@@ -40,7 +40,7 @@ def _call(chain: Chain, inputs: int, merges: bool, backward: bool) -> _Call:
 
 
 def _plan(x: Tensor, work: Work) -> Plan:
-    return plan(x.shape, not x.is_contiguous(), x.element_size(), x.device, work, tuning.current)
+    return make_plan(x.shape, not x.is_contiguous(), x.element_size(), x.device, work, tuning.current)
 
 
 def _table(x: Tensor, terms: int) -> Tensor:

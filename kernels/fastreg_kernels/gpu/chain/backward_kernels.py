@@ -25,7 +25,13 @@ from fastreg_kernels.gpu.chain.tiles import (
     write,
 )
 from fastreg_kernels.gpu.dropout import load_noise, perturbed
-from fastreg_kernels.gpu.launch import Kernel, scalar
+from fastreg_kernels.gpu.launch import Kernel, device_function, scalar
+
+
+@device_function
+def _rounding(mean: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The loop takes deviations from the mean rounded to its own dtype. This is what that leaves out."""
+    return mean - mean.to(like.dtype).to(tl.float64)
 
 
 @Kernel
@@ -80,13 +86,14 @@ def fastreg_backward(
         mean = tl.load(stats + channel)
         inverse = inverse_deviation(tl.load(stats + sizes.channels + channel), scalar(eps, grad_y))
         affine = affine_map(mean, inverse, weight, bias, channel, TILE)
-        rounding = mean - mean.to(inverse.dtype).to(tl.float64)  # the loop takes deviations from the rounded mean
     if sums is not None:
         total_g, total_gx = merge_partials(sums, terms, channel, sizes.channels, TILE.terms)
         store_vector(grad_weight, channel, total_gx * inverse, leads(place))
         store_vector(grad_bias, channel, total_g, leads(place))
         slope = total_gx * tl.full((), share, tl.float64) * inverse * inverse
-        level = spread((total_g * tl.full((), share, tl.float64) - rounding * slope).to(inverse.dtype), TILE)
+        level = spread(
+            (total_g * tl.full((), share, tl.float64) - _rounding(mean, inverse) * slope).to(inverse.dtype), TILE
+        )
         slope = spread(slope.to(inverse.dtype), TILE)
     noise = load_noise(seed, grad_y, scale, threshold, kept_shift, dropped_shift)
     numbers = Numbers(scalar(pre_slope, grad_y), affine, scalar(post_slope, grad_y), noise)
@@ -108,9 +115,9 @@ def fastreg_backward(
             if grad_residual is not None:
                 write(grad_residual, site, grad, TILE)
             if partials is not None:
-                grad = tl.where(site.inside, grad, 0.0)
-                if TILE.grain != TILE.vector:  # a neighbour's value may not be finite
-                    centred = tl.where(site.inside, centred, 0.0)
+                # Outside a tile the gradient is already zero, unless it is a neighbour's or a cube has overflowed.
+                if TILE.grain != TILE.vector or STEPS.post == "gelu_tanh":
+                    grad, centred = tl.where(site.inside, grad, 0.0), tl.where(site.inside, centred, 0.0)
                 sum_g += thread_sum(grad, TILE)
                 sum_gx += thread_sum(grad * centred, TILE)
             if sums is not None:
@@ -124,7 +131,8 @@ def fastreg_backward(
 
     if partials is not None:
         lane_g, lane_gx = lane_sum(sum_g.to(tl.float64), TILE), lane_sum(sum_gx.to(tl.float64), TILE)
-        write_partials(partials, lane_g, lane_gx - rounding * lane_g, sizes, place, TILE)
+        lane_gx -= _rounding(tl.load(stats + channel), sum_g) * lane_g  # loaded again, to leave the loop its registers
+        write_partials(partials, lane_g, lane_gx, sizes, place, TILE)
 
 
 @Kernel

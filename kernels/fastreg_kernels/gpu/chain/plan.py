@@ -130,14 +130,14 @@ def _pooled(shape: torch.Size, last: bool, vector: int, pool: Chain, backward: b
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, work: Work, tuning: Tuning) -> Plan:
+def make_plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, work: Work, tuning: Tuning) -> Plan:
     """`last` says that the layout is channels last."""
     full = VECTOR_BYTES // itemsize
     loads = max(1, tuning.vectors // _power_above(work.inputs) >> work.heavy)
     if work.pool is None:
         sizes, planar, grain = _unpooled(shape, last, full, work, tuning)
         vector, tail, paired = full, shape[1:].numel() % full != 0, False
-        depth, repeats = (max(1, loads // 2) if tail and (work.inputs == 1 or not planar) else loads), 1
+        depth, repeats = (max(1, loads // 2) if grain < full and (work.inputs == 1 or not planar) else loads), 1
     else:
         sizes, vector = _pooled(shape, last, full, work.pool, work.backward)
         planar, grain, tail, paired = not last, vector, False, not last and vector > 1
@@ -150,7 +150,7 @@ def plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, wor
     resident = tuning.resident_threads // 2 if demanding else tuning.resident_threads
     pixels = not planar and sizes.inner == 1
     # Each program reads the partial sums of all that share its channels, so over pixels they are few and large.
-    threads = resident if work.merges and pixels else tuning.threads
+    threads = resident if work.merges and pixels else min(tuning.threads, resident)
     folded = not planar and work.merges and sizes.channels < sizes.span <= _FOLDED_COLUMNS
     if planar:
         planes = lanes = min(tuning.planes, _power_above(sizes.channels))
@@ -167,13 +167,15 @@ def plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device, wor
 
     multiprocessors, warp_size = hardware(device)
     terms_per_split = 1 if folded else sizes.span // sizes.channels
-    splits, registers = tiles, None
+    slots = multiprocessors * resident // threads
     if work.per_channel:
         merge_steps = work.merges * _MERGE_COST * terms_per_split * lanes / (threads * loads * full)
-        slots = multiprocessors * resident // threads
-        # A pool over planes keeps few loads in flight per thread, so it needs as many threads as will fit.
-        splits = _splits(tiles, groups, slots, not (planar and work.pool), merge_steps)
+        # Pooled or ragged planes keep few loads in flight per thread, so they need as many threads as will fit.
+        splits = _splits(tiles, groups, slots, not (planar and (work.pool or grain < full)), merge_steps)
         registers = min(_REGISTER_FILE // resident, 255)
+    else:
+        steps = min(max(tiles * groups // (2 * _MANY_WAVES * slots), 1), _FEWEST_STEPS)
+        splits, registers = _ceil_div(tiles, steps), None
     wide = max(sizes.total, sizes.span) >= NARROW_LIMIT
     terms = max(1, threads * (1 if planar else 4) // lanes)
     tile = Tile(planes, depth, rows, columns, vector, grain, tail, paired, folded, terms, wide)

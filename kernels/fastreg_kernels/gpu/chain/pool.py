@@ -9,9 +9,9 @@ from fastreg_kernels.gpu import philox
 from fastreg_kernels.gpu.chain.activations import activate, flat
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.steps import Numbers, recompute
-from fastreg_kernels.gpu.chain.tiles import COLUMNS, DEPTH, ROWS, Place, Site, along, multiple, quotient, spread
+from fastreg_kernels.gpu.chain.tiles import COLUMNS, DEPTH, ROWS, Place, Site, along, spread
 from fastreg_kernels.gpu.dropout import masked, perturbed
-from fastreg_kernels.gpu.launch import device_function, laid_out_like, widened
+from fastreg_kernels.gpu.launch import device_function, laid_out_like, multiple, quotient, widened
 
 _TAP = tl.constexpr(chain.WINNER_TAP)
 _DROPPED = tl.constexpr(chain.WINNER_DROPPED)

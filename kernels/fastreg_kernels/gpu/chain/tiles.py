@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fastreg_kernels.gpu.chain.plan import Sizes
-from fastreg_kernels.gpu.launch import device_function, widened
+from fastreg_kernels.gpu.launch import device_function, multiple, quotient, widened
 
 # Triton hands its threads to a tile's contiguous axis, and then to the others: from the first in 3.6, from the last
 # since. Rows must get them, so that a thread holds the whole depth.
@@ -34,19 +34,6 @@ class Site(NamedTuple):
     whole: tl.tensor  # and so is all of its vector
     readable: tl.tensor  # its vector is needed, and lies within the tensor
     counted: tl.tensor  # adds up, by `thread_sum`, to the elements that are inside
-
-
-@device_function
-def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a // b for numbers that are not negative, without the instructions that handle signs."""
-    unsigned: tl.constexpr = tl.uint64 if a.dtype == tl.int64 else tl.uint32
-    return (a.to(unsigned) // b.to(unsigned)).to(a.dtype)
-
-
-@device_function
-def multiple(n: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """n, rounded down to a multiple of FACTOR in a way that the compiler can see."""
-    return n // FACTOR * FACTOR
 
 
 @device_function

@@ -1,0 +1,63 @@
+"""Times each launch of a probe under the default launch configuration and under each single change to it."""
+
+import functools
+from unittest import mock
+
+import torch
+
+from benchmarks.gpu.probes import PROBES
+from fastreg.bench.case import TOLERANCE, require_close
+from fastreg.bench.layers import normal_like
+from fastreg_kernels.gpu import launch, tuning
+
+CHANGES = {
+    "threads": (64, 256),
+    "resident_threads": (256, 1024),
+    "elementwise_vectors": (1, 4),
+    "vectors": (4, 16),
+    "row_bytes": (64, 256),
+    "small_plane": (16, 256),
+}
+_DRY_SHAPE = (2, 3, 10, 10)
+
+
+def _record(step):
+    """The step's results, and its launches as calls that repeat them."""
+    calls, call = [], launch.Kernel.__call__
+
+    def note(kernel, *arguments, **constants):
+        calls.append(functools.partial(call, kernel, *arguments, **constants))
+        calls[-1]()
+
+    torch.manual_seed(1)
+    with mock.patch.object(launch.Kernel, "__call__", note):
+        return step(), calls
+
+
+def _configuration(calls):
+    return [(call.args[1], call.args[4:], call.keywords) for call in calls]
+
+
+class Sweep:
+    def __init__(self, index, device, dry):
+        self.probe = PROBES[index]._replace(shape=_DRY_SHAPE) if dry else PROBES[index]
+        self.step = self.probe.step(device, normal_like)
+        self.expected, calls = _record(self.step)
+        self.default = _configuration(calls)
+
+    @staticmethod
+    def changes():
+        return [{}, *({name: value} for name, values in CHANGES.items() for value in values)]
+
+    def launches(self, change):
+        """Each launch's name, bytes and call, once its results are checked. Empty if the change has no effect."""
+        with mock.patch.object(tuning, "current", tuning.current._replace(**change)):
+            results, calls = _record(self.step)
+        if change and _configuration(calls) == self.default:
+            return []
+        for found, expected in zip(results, self.expected, strict=True):
+            # Another order of summation may flip a gate or a winner, which changes a gradient wholly.
+            require_close("a result", found, expected, TOLERANCE[self.probe.dtype] ** 0.5)
+        return [
+            (call.args[0].jitted.__name__, sum(t.nbytes for t in call.args[2] if t is not None), call) for call in calls
+        ]

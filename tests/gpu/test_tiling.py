@@ -1,0 +1,143 @@
+"""Tilings that small tensors do not reach by themselves: split reductions, ragged ends and 64-bit offsets."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastreg.ops.chain import Chain, NormState, run_chain
+from fastreg.ops.dropout import perturb
+from tests.ops.oracle import check_chain
+from tests.support import assert_matches
+
+pytest.importorskip("triton")
+
+from fastreg_kernels.gpu import dropout, tuning  # noqa: E402
+from fastreg_kernels.gpu.chain import plan  # noqa: E402
+
+NCHW, NHWC = torch.contiguous_format, torch.channels_last
+NORM = Chain(norm="batch")
+BLOCK = Chain(norm="batch", residual=True, post="relu", noise="dropout", amount=0.3)
+SMALL = {"threads": 64, "resident_threads": 128, "vectors": 4}
+
+
+def maps(shape, layout, device, dtype=torch.float32, mean=5):
+    return (3 * torch.randn(shape) + mean).to(device, dtype).contiguous(memory_format=layout)
+
+
+def plan_of(x):
+    return plan.make_plan(
+        x.shape, not x.is_contiguous(), x.element_size(), x.device, plan.Work(1, True, True, 0), tuning.current
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype", "expected"),
+    [
+        ((5, 3, 15, 13), NHWC, torch.float32, {"folded": True, "tail": True}),
+        ((3, 40, 5, 6), NHWC, torch.bfloat16, {"folded": False, "planes": 0}),
+        ((141, 5, 1, 3), NCHW, torch.float16, {"folded": True, "tail": True}),
+        ((7, 2, 14, 14), NCHW, torch.bfloat16, {"planes": 1, "grain": 4, "tail": False}),
+        ((3, 2, 13, 13), NCHW, torch.float32, {"planes": 1, "grain": 1, "tail": True}),
+        ((9, 3, 5, 5), NCHW, torch.float64, {"planes": 0, "folded": False, "tail": True}),
+    ],
+)
+def test_reductions_over_many_programs(device, tune, shape, layout, dtype, expected):
+    tune(4, **SMALL)
+    x = maps(shape, layout, device, dtype)
+    found = plan_of(x)
+    assert {name: getattr(found.tile, name) for name in expected} == expected
+    assert found.programs > 1
+    check_chain(BLOCK._replace(noise=""), x)
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "layout"),
+    [
+        ({"window": 2}, (3, 2, 14, 16), NCHW),
+        ({"window": 2, "ceil_mode": True}, (5, 2, 7, 7), NCHW),
+        ({"window": 3, "padding": 1}, (3, 2, 13, 16), NCHW),
+        ({"window": 3, "padding": 1, "ceil_mode": True}, (3, 2, 8, 8), NCHW),  # the last window has no pair of its own
+        ({"window": 3, "ceil_mode": True}, (3, 2, 12, 12), NCHW),
+        ({"window": 3, "padding": 1}, (2, 12, 7, 8), NHWC),
+    ],
+)
+def test_pools_over_many_programs(device, tune, pool, shape, layout):
+    tune(1, **SMALL)
+    check_chain(Chain(norm="batch", post="relu", **pool), maps(shape, layout, device))
+
+
+def test_partial_sums_that_are_read_in_several_rounds(device, tune):
+    tune(threads=64, resident_threads=64)
+    x = maps((3, 8, 5, 5), NCHW, device, torch.bfloat16)
+    assert plan_of(x).terms > plan_of(x).tile.terms
+    check_chain(NORM, x)
+    check_chain(Chain(norm="running"), x)
+
+
+@pytest.mark.parametrize("layout", [NCHW, NHWC])
+@pytest.mark.parametrize("outliers", [(), (0,), (0, -1)])
+def test_statistics_over_many_steps_at_a_large_mean(device, tune, layout, outliers):
+    """Two outliers among the three values that choose a channel's origin move it far from the mean."""
+    tune(1, threads=64, resident_threads=64)
+    x = torch.randn(72, 1 + (layout == NHWC), 9, 13) + 1e6
+    for i in outliers:
+        x[i, :, i, i] = -3e6
+    x = x.to(device).contiguous(memory_format=layout)
+    mean, var = torch.zeros(x.shape[1], device=device), torch.ones(x.shape[1], device=device)
+    y = run_chain(NORM._replace(momentum=1.0), x, None, NormState(None, None, mean, var))
+    assert_matches(y, torch.nn.functional.batch_norm(x.double(), None, None, training=True))
+    assert_matches(var, x.double().var((0, 2, 3)))
+
+
+def test_a_neighbouring_channel_does_not_leak_into_a_shared_vector(device):
+    x = maps((3, 3, 9, 9), NCHW, device)
+    x[:, 1] = torch.nan
+    y, (grad_x, *_) = check_chain(NORM, x)
+    assert y[:, ::2].isfinite().all() and grad_x[:, ::2].isfinite().all()
+
+
+@pytest.mark.parametrize("chain", [BLOCK, Chain("relu", "batch", window=2, noise="gaussian_noise", amount=0.5)])
+@pytest.mark.parametrize("layout", [NCHW, NHWC])
+def test_64_bit_offsets(device, tune, monkeypatch, chain, layout):
+    tune(**tuning.current._asdict())
+    monkeypatch.setattr(plan, "NARROW_LIMIT", 0)
+    x = maps((2, 3, 9, 10), layout, device)
+    assert plan_of(x).tile.wide
+    check_chain(chain, x)
+
+
+@pytest.mark.parametrize("kind", ["dropout", "gaussian_noise"])
+def test_noise_does_not_depend_on_the_launch(device, tune, monkeypatch, kind):
+    def noise(x):
+        torch.manual_seed(1)
+        return perturb(x, kind, 0.3)
+
+    x = torch.ones(600, device=device)
+    expected = noise(x)
+    tune(threads=64, elementwise_vectors=1)
+    assert torch.equal(noise(x[1:]), expected[:-1])  # misaligned, and ragged
+    monkeypatch.setattr(dropout, "NARROW_LIMIT", 0)
+    assert torch.equal(noise(x), expected)
+
+
+@settings(max_examples=100)
+@given(
+    st.tuples(st.integers(1, 70_000), st.integers(1, 2100), st.integers(2, 300), st.integers(2, 300)),
+    st.booleans(),
+    st.sampled_from([2, 4, 8]),
+    st.sampled_from([None, Chain(window=2), Chain(window=3, padding=1, ceil_mode=True)]),
+    st.booleans(),
+)
+def test_plans_are_launchable_and_ignore_the_batch_size(tune, shape, last, itemsize, pool, backward):
+    tune(132)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    work = plan.Work(1, True, True, 0, pool, backward)
+    found, single = (
+        plan.make_plan(torch.Size(s), last, itemsize, device, work, tuning.GPU) for s in (shape, (1, *shape[1:]))
+    )
+    assert found.tile._replace(wide=False) == single.tile._replace(wide=False)
+    assert found.programs % found.sizes.groups == 0
+    rows = found.tile.rows * (1 if pool else found.tile.depth)
+    assert 0 <= (found.programs // found.sizes.groups - 1) * rows < found.sizes.rows  # every program has a first tile
+    assert found.programs < 2**31 and found.terms < 2**31
