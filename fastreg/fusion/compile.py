@@ -29,7 +29,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Ca
     for node in module.graph.nodes:
         if calls(node, _CHECKPOINTS):
             node.target = recompute
-            compile_backend(module.get_submodule(node.args[0].target), ())
+            compile_backend(getattr(module, node.args[0].target), ())
     fuse(module.graph)
     module.recompile()
     return module.forward

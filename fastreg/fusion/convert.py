@@ -45,7 +45,7 @@ def _converted_class(kind: type) -> type:
     if kind in _OURS:
         return _OURS[kind]
     if issubclass(kind, torch.nn.Sequential) and kind.forward is torch.nn.Sequential.forward:
-        return _fusing_subclass(kind)
+        return _fusing_subclass(kind)  # type: ignore[arg-type]
     return kind
 
 

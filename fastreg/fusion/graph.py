@@ -183,7 +183,7 @@ def _call(match: _Match, finder: _Finder) -> tuple[Any, tuple, list[int]] | None
         return perturb, (match.source, chain.noise, chain.amount, inplace), []
     if not (chain.norm or chain.noise or (chain.pre and chain.window)):
         return None
-    args = (chain, match.source, residual, state)
+    args: tuple[Any, ...] = (chain, match.source, residual, state)
     kept = [1] * matcher.keeps_input(chain) + [2] * bool(chain.residual and chain.post)
     tracked = example(match.members[-1]).requires_grad
     return run_chain, args, [index for index in kept if tracked and not finder.is_safe_to_keep(args[index])]

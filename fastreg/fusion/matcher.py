@@ -83,7 +83,8 @@ def _filled(chain: Chain) -> list[int]:
 
 def _edited(chain: Chain, changes: dict[str, Any]) -> Chain:
     """`_replace`, whose result Dynamo in torch 2.11 cannot pass on."""
-    return Chain(*[changes.get(field, chain[index]) for index, field in enumerate(Chain._fields)])
+    values: list[Any] = [changes.get(field, chain[index]) for index, field in enumerate(Chain._fields)]
+    return Chain(*values)
 
 
 def _join_chains(head: Chain, tail: Chain) -> Chain | None:

@@ -72,9 +72,13 @@ def has_no_effect(node: fx.Node) -> bool:
 def _constant(node: fx.Node) -> Any:
     """A setting's value, with a guard on it, as torch's own ops take theirs. Tensors stay nodes."""
     if calls(node, {Chain, NormState}):
-        return node.target(*fx.map_arg(node.args, _constant), **fx.map_arg(node.kwargs, _constant))  # type: ignore[operator]
+        return node.target(*_resolved(node.args), **_resolved(node.kwargs))  # type: ignore[operator]
     value = example(node)
     return guard_scalar(value) if isinstance(value, _SYMBOLS) and not has_free_unbacked_symbols(value) else node
+
+
+def _resolved(arguments: Any) -> Any:
+    return fx.map_arg(arguments, _constant)
 
 
 def _batch_norm(
@@ -121,7 +125,7 @@ _READERS: dict[Any, Callable[..., Step | str]] = {
 
 
 def _read_torch(node: fx.Node) -> Reading | str:
-    args, kwargs = list(fx.map_arg(node.args, _constant)), dict(fx.map_arg(node.kwargs, _constant))
+    args, kwargs = list(_resolved(node.args)), dict(_resolved(node.kwargs))
     source = args.pop(0) if args else kwargs.pop("input")
     try:
         step = _READERS[node.target](*args, **kwargs)
@@ -155,7 +159,7 @@ def _take_seed(node: fx.Node, seed: Any) -> None:
 
 
 def _read_chain(node: fx.Node) -> Reading:
-    chain, _, x, residual, state, seed = fx.map_arg(node.args, _constant)
+    chain, _, x, residual, state, seed = _resolved(node.args)
     if seed is not None:
         _take_seed(node, seed)
     node.target, node.args = run_chain, (chain, x, residual, state)
@@ -163,8 +167,7 @@ def _read_chain(node: fx.Node) -> Reading:
 
 
 def _read_perturb(node: fx.Node) -> Reading:
-    x, _, seed, kind, amount, *_ = node.args
-    amount = fx.map_arg(amount, _constant)
+    x, seed, kind, amount = _resolved((node.args[0], *node.args[2:5]))  # not the strides, which may stay dynamic
     _take_seed(node, seed)
     copy = node.next
     inplace = len(node.users) == 1 and calls(copy, {"copy_"}) and copy.args == (x, node)

@@ -44,7 +44,7 @@ def sandbox(model: Module) -> Iterator[None]:
             state.update({k: copy.copy(v) for k, v in attributes.items() if type(v) in (dict, OrderedDict, list)})
             state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:
-                state["forward"] = module._orig_mod.__call__
+                state["forward"] = unwrapped(module).__call__
         with torch.random.fork_rng(gpus):
             yield
     finally:

@@ -58,7 +58,7 @@ def noise_before_norms(model: Module, args: tuple, kwargs: dict[str, Any]) -> di
 
     with sandbox(model), backend("torch"):
         for name, layer in model.named_modules():
-            if isinstance(layer, _NOISE_LAYERS) and (getattr(layer, "p", 0) or getattr(layer, "std", 0)):
+            if isinstance(layer, _NOISE_LAYERS) and (getattr(layer, "p", None) or getattr(layer, "std", None)):
                 layer.register_forward_hook(functools.partial(after_noise, name))
             frozen = model.training and not layer.training
             if isinstance(layer, _BatchNorm) and layer.track_running_stats and not frozen:

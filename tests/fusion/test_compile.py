@@ -2,15 +2,19 @@ import copy
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastreg
+from fastreg.bench.compare import BorrowedMasks
 from tests.fusion.support import assert_like_stock, compiled, maps, scramble, step
 
 
@@ -217,6 +221,53 @@ def test_graphs_match_stock(name, launched):
     model = Net(body)
     assert_like_stock(model, maps(), maps(), forward=compiled(model))
     assert launched == chains
+
+
+OPS = [
+    lambda m, a, b: m.bn(a),
+    lambda m, a, b: m.other(a),
+    lambda m, a, b: m.conv(a),
+    lambda m, a, b: a.relu(),
+    lambda m, a, b: F.silu(a, inplace=True),
+    lambda m, a, b: F.dropout(a, 0.3),
+    lambda m, a, b: m.drop(a),
+    lambda m, a, b: F.dropout(a, training=False),
+    lambda m, a, b: a + b,
+    lambda m, a, b: b + a,
+    lambda m, a, b: a.add_(b),
+    lambda m, a, b: a.neg_(),
+    lambda m, a, b: a[:],
+    lambda m, a, b: a * torch.rand(1),
+    lambda m, a, b: a * m.bn.running_var.view(3, 1, 1),
+]
+
+
+def test_random_programs_match_stock(matched):
+    """Each op reads earlier values, mostly the latest. Torch could not differentiate most of these programs."""
+    back = st.sampled_from([1, 1, 1, 2, 3])
+    op = st.sampled_from([0, 1, 3, 5, 8, *range(len(OPS))])
+
+    @settings(max_examples=30)
+    @given(st.lists(st.tuples(op, back, st.integers(2, 4)), min_size=6, max_size=12), back)
+    @torch.no_grad()
+    def check(program, also):
+        def body(m, x, r):
+            values = [x, r, r, x]
+            for op, first, second in program:
+                values.append(OPS[op](m, values[-first], values[-second]))
+            return values[-1], values[-also]
+
+        model, inputs, seen = Net(body), (maps(), maps()), []
+        stock = copy.deepcopy(model)
+        for each, forward, masks in ((model, compiled(model), nullcontext()), (stock, stock, BorrowedMasks())):
+            given = copy.deepcopy(inputs)
+            torch.manual_seed(1)
+            with masks:
+                seen.append((forward(*given), given, each.state_dict(), torch.rand(1)))
+        torch.testing.assert_close(*seen, rtol=1e-9, atol=1e-9)
+
+    check()
+    assert any(" " in chain for chain in matched)
 
 
 def test_eval_uses_the_running_statistics_and_skips_dropout(matched):

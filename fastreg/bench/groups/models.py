@@ -19,6 +19,12 @@ from fastreg.pipeline.models import build_model
 # which no chain does, so it counts only in the forward pass.
 _FUSIBLE_OPS = ("batch_norm", "relu", "threshold", "hardtanh", "dropout", "max_pool")
 _ADDS = ("aten::add", "aten::add_")
+_HEAP_PER_INPUT_BYTE = 500  # a few steps' worth of activations
+
+
+def _page_in_heap(size: int) -> None:
+    """glibc's heap goes on growing for many steps, and faults would land on whichever op came to a new page."""
+    _ = [torch.ones(size // 32, dtype=torch.uint8) for _ in range(32)]
 
 
 def _is_fusible(event: Any) -> bool:
@@ -87,8 +93,11 @@ def _training_work(
 
     notes = {}
     if device.type == "cpu":
+        keeps_memory = "MALLOC_TRIM_THRESHOLD_" in os.environ
+        if keeps_memory:
+            _page_in_heap(_HEAP_PER_INPUT_BYTE * x.nbytes)
         notes["Share of stock step"] = _fusible_share(runs["eager"])
-        notes["malloc"] = "keeps memory" if "MALLOC_TRIM_THRESHOLD_" in os.environ else "default"
+        notes["malloc"] = "keeps memory" if keeps_memory else "default"
     return Work(runs, check, notes=notes, capturable=False)
 
 
