@@ -106,7 +106,8 @@ def main():
     arguments = parser.parse_args()
     worker = Worker(arguments.dry_run, not arguments.warm, arguments.out)
     torch.backends.cudnn.benchmark = True
-    with fastreg.backend("triton" if arguments.dry_run else "auto"):
+    dry_backend = "torch" if arguments.names[0] in cases.OTHER_GROUPS else "triton"  # those have no tiny cases
+    with fastreg.backend(dry_backend if arguments.dry_run else "auto"):
         if arguments.part == "bench":
             worker.bench(arguments.names[0], arguments.names[1:])
         else:
