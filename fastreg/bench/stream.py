@@ -11,7 +11,7 @@ _LOW = 2**32 - 1
 
 def words(seed: int, count: int) -> Tensor:
     """The stream's first 32-bit words, as int64."""
-    blocks = np.arange(-(-count // 4), dtype=np.uint64)
+    blocks: np.ndarray = np.arange(-(-count // 4), dtype=np.uint64)
     a, b, c, d = blocks & _LOW, blocks >> 32, 0 * blocks, 0 * blocks
     for step in range(PHILOX_ROUNDS):
         first, second = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]

@@ -22,7 +22,7 @@ from fastreg.nn.dropout import (
 )
 
 if TYPE_CHECKING:
-    from torch.nn import *  # type: ignore[assignment]  # noqa: F403
+    from torch.nn import *  # type: ignore[assignment, no-redef]  # noqa: F403
     from torch.nn import init as init
     from torch.nn import parallel as parallel
     from torch.nn import utils as utils
