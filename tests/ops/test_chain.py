@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -106,9 +108,24 @@ def test_relu_dropout_pool_saves_one_byte_per_output(device):
     assert sum(tensor.nbytes for tensor in saved) == y.numel()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pools_at_every_small_size(layout):
+    with fastreg.backend("numba"):
+        for name, height, width in product(list(COMMON)[2:], (2, 3, 4), (2, 3, 14, 15, 16, 17, 30, 31, 32, 33)):
+            for ceil_mode in (False, True):
+                check_chain(COMMON[name]._replace(ceil_mode=ceil_mode), maps((2, 3, height, width), layout, "cpu"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["residual", "relu norm pool"])
+def test_outputs_that_are_written_past_the_caches(name, layout):
+    with fastreg.backend("numba"):
+        check_chain(COMMON[name], maps((33, 16, 63, 64), layout, "cpu"))
+
+
 # Large enough that the Numba plan has several groups, splits of a batch, pieces of a plane, or folded rows.
 @pytest.mark.parametrize(
-    "shape", [(1, 3, 301, 300), (70, 19, 12, 20), (9, 1100, 5, 4), (40, 600, 3, 3), (2, 2, 3, 9001)]
+    "shape", [(1, 3, 301, 300), (70, 19, 12, 20), (9, 1100, 5, 4), (5, 700, 3, 3), (2, 2, 3, 9001)]
 )
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", COMMON)

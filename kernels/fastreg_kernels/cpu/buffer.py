@@ -9,6 +9,8 @@ from llvmlite import ir
 from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
 
+STREAMED_BYTES = 8 << 20  # from here an input and its output overflow a thread's share of the last cache
+
 _STORED = {
     torch.float64: F64,
     torch.float32: F32,
@@ -108,6 +110,18 @@ class Buffer:
         raw = self._encode(value)
         store = simd.builder.store(raw, self._pointer(index, raw.type), align=raw.type.count * self.dtype.itemsize)
         store.set_metadata("nontemporal", simd.builder.module.add_metadata([I32(1)]))
+
+    def stream_if(self, wanted: Value, index: Any, value: Value, mask: Value | None = None) -> None:
+        """`stream` if that is wanted and the vector is whole and aligned, or else `store`."""
+        address = Value(simd.builder.ptrtoint(self._pointer(index, I8), I64))
+        wanted &= (address & (LANES * self.dtype.itemsize - 1)) == 0
+        if mask is not None:
+            wanted &= mask.view(ir.IntType(LANES)) == -1
+        with simd.builder.if_else(wanted.ir) as (streamed, cached):
+            with streamed:
+                self.stream(index, value)
+            with cached:
+                self.store(index, value, mask)
 
     def gather(self, indices: Value, mask: Value | None = None) -> Value:
         """Load each lane from its own index."""

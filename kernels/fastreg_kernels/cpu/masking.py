@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastreg_kernels.cpu import philox
-from fastreg_kernels.cpu.buffer import finish_streaming
+from fastreg_kernels.cpu.buffer import STREAMED_BYTES, finish_streaming
 from fastreg_kernels.cpu.dropout import perturbed
 from fastreg_kernels.cpu.pages import prefer_huge_pages
 from fastreg_kernels.cpu.philox import MASK_SPAN
@@ -31,7 +31,6 @@ from fastreg_kernels.noise import Terms
 _TASK = 4096  # elements
 _GRAIN = 32768  # elements per thread
 _AHEAD = 1024  # elements to prefetch by
-_STREAMED_BYTES = 8 << 20  # from here an input and its output overflow a thread's share of the last cache
 
 Place = tuple[Value, Value, Value]
 
@@ -189,7 +188,7 @@ def apply(
     if y is not x:
         prefer_huge_pages(y)
     size = x.numel()
-    streaming = y is not x and y.nbytes >= _STREAMED_BYTES and y.data_ptr() % (LANES * y.itemsize) == 0
+    streaming = y is not x and y.nbytes >= STREAMED_BYTES and y.data_ptr() % (LANES * y.itemsize) == 0
     _apply(kind, sharing.by_runs, streaming).bind(
         x=x, y=y, kept=kept, survivors=survivors, terms=terms, size=size, segment=sharing.segment, repeat=sharing.repeat
     ).run(-(-size // _TASK), _GRAIN // _TASK)

@@ -30,12 +30,12 @@ def _plan(chain: Chain, x: Tensor, y: Tensor) -> tuple[Plan, tuple]:
     """The plan, and the kernels' compile-time choices."""
     structure = chain[:_STRUCTURE]
     if not chain.norm and not chain.window:  # channels do not matter
-        return make_plan((1, 1, x.numel()), True, None), (structure, True, False)
+        return make_plan((1, 1, x.numel()), True, None, x.itemsize), (structure, True, False)
     shape = x.shape
     planar = x.is_contiguous() and x.numel() > shape[0] * shape[1]
     if not chain.window:
-        return make_plan(shape, planar, None), (structure, planar, False)
-    return make_plan(shape, planar, y.shape), (structure, planar, planar and is_narrow(chain, shape[3]))
+        return make_plan(shape, planar, None, x.itemsize), (structure, planar, False)
+    return make_plan(shape, planar, y.shape, x.itemsize), (structure, planar, planar and is_narrow(chain, shape[3]))
 
 
 def _random(chain: Chain, seed: Tensor | None, size: int) -> dict[str, Any]:

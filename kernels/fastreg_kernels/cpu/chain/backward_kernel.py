@@ -8,7 +8,7 @@ from fastreg_kernels.chain import Chain
 from fastreg_kernels.cpu.chain import norm, pooling
 from fastreg_kernels.cpu.chain.activations import differentiate
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
-from fastreg_kernels.cpu.chain.steps import Trace, random_at, read, trace
+from fastreg_kernels.cpu.chain.steps import Trace, random_at, read, trace, write
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
 from fastreg_kernels.cpu.dropout import perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -66,7 +66,7 @@ def backward_kernel(structure: tuple, planar: bool, narrow: bool, summing: bool,
             grad = _to_norm_output(chain, a, values, (position, mask, incoming))
             terms.append((grad, grad * values.centred))
             if chain.norm == "running":  # its input gradient does not wait for the sums
-                a.out.store(position, _to_input(chain, a, k, values, grad), mask)
+                write(a, position, mask, _to_input(chain, a, k, values, grad))
         plain, weighted = (sum(column[1:], column[0]).to(F64) for column in zip(*terms, strict=True))
         return plain, weighted
 
@@ -75,11 +75,11 @@ def backward_kernel(structure: tuple, planar: bool, narrow: bool, summing: bool,
             if not chain.winners_suffice():
                 values = trace(chain, a, k, position, mask)
                 grad = _to_input(chain, a, k, values, _to_norm_output(chain, a, values, (position, mask, grad)))
-            a.out.store(position, grad, mask)
+            write(a, position, mask, grad)
 
     def resume(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
         values = trace(chain, a, k, position, mask, with_residual=False)
-        a.out.store(position, _to_input(chain, a, k, values, read(a, a.grad_residual, position, mask)), mask)
+        write(a, position, mask, _to_input(chain, a, k, values, read(a, a.grad_residual, position, mask)))
 
     if not summing:
         return assemble(

@@ -7,7 +7,7 @@ from fastreg_kernels.chain import WINNER_BLOCKED, WINNER_DROPPED, Chain
 from fastreg_kernels.cpu.chain import norm, pooling
 from fastreg_kernels.cpu.chain.activations import activate, is_flat
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
-from fastreg_kernels.cpu.chain.steps import random_at, read, trace
+from fastreg_kernels.cpu.chain.steps import random_at, read, trace, write
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
 from fastreg_kernels.cpu.dropout import perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -39,8 +39,8 @@ def _evaluate(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Valu
 def forward_kernel(structure: tuple, planar: bool, narrow: bool) -> Body:
     chain = Chain(*structure)
 
-    def write(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
-        a.out.store(position, _evaluate(chain, a, k, position, mask)[0], mask)
+    def write_flat(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
+        write(a, position, mask, _evaluate(chain, a, k, position, mask)[0])
 
     def write_pooled(a: Any, k: Coefficients, site: Site) -> None:
         pooling.pool(chain, narrow, a, site, partial(_evaluate, chain, a, k))
@@ -49,7 +49,7 @@ def forward_kernel(structure: tuple, planar: bool, narrow: bool) -> Body:
         step = pooling.planar_windows(chain)
         walk = pool_walk(planar, False, write_pooled, lambda plan: (plan.out_height, plan.out_width), step)
     else:
-        walk = flat_walk(planar, False, write)
+        walk = flat_walk(planar, False, write_flat)
     if not chain.norm:
         return assemble(None, None, Sweep(None, walk))
     if chain.norm == "running":

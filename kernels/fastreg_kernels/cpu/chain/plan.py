@@ -8,12 +8,13 @@ import functools
 import math
 from typing import NamedTuple
 
+from fastreg_kernels.cpu.buffer import STREAMED_BYTES
 from fastreg_kernels.cpu.simd import LANES
 
 MAX_GROUP = 1024  # a group's coefficients and sums live on the stack
 
 _UNIT = 1 << 15  # elements that are worth a task
-_UNITS = 128  # tasks that fill any processor
+_UNITS = 64  # tasks that fill any processor
 _SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row of sums
 _RUN = 512  # contiguous elements that the hardware prefetches well
 _AHEAD = 2048  # elements that cover the memory's latency
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     pieces: int  # of the splits, how many divide a plane
     tile: int  # rows
     ahead: int  # the distance to prefetch at
+    streams: int  # whether to write past the caches, which saves reading each line first
     # Only for a pool:
     batch: int
     height: int
@@ -50,12 +52,21 @@ def _best_fold(positions: int, channels: int) -> int:
     return min(folds, key=lambda fold: _ceil_div(fold * channels, LANES) / fold, default=1)
 
 
+def _group_size(channels: int, per_channel: int, plane: int | None) -> int:
+    """Groups are equal, so that threads finish together. Interleaved rows stay whole unless they are few or long."""
+    if plane is not None:
+        wanted, multiple = max(_ceil_div(_UNIT, per_channel), _ceil_div(_RUN, plane)), 1
+    else:
+        wanted, multiple = max(_UNIT // per_channel, _RUN) if per_channel < 2 * _SPLIT_ROWS else MAX_GROUP, LANES
+    groups = _ceil_div(channels, min(wanted, MAX_GROUP))
+    return min(_ceil_div(channels, groups * multiple) * multiple, channels)
+
+
 @functools.lru_cache(maxsize=1024)
-def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...] | None) -> Plan:
+def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...] | None, itemsize: int) -> Plan:
     batch, channels, inner = shape[0], shape[1], math.prod(shape[2:])
     per_channel = batch * inner
-    group = max(_ceil_div(_UNIT, per_channel), _ceil_div(_RUN, inner) if planar else _RUN)
-    group = min(group if planar else _ceil_div(group, LANES) * LANES, MAX_GROUP, channels)
+    group = _group_size(channels, per_channel, inner if planar else None)
     groups = _ceil_div(channels, group)
     splits = max(1, min(_ceil_div(_UNITS, groups), per_channel * group // _UNIT))
     if planar:
@@ -69,8 +80,11 @@ def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...
         rows, inner, pieces = per_channel // fold, 1, 1
         splits = max(1, min(splits, rows // _SPLIT_ROWS))
         tile = max(8, _TILE // (fold * group))
-        ahead = channels * fold * tile * _ceil_div(_AHEAD, tile * fold * group)
+        stride = 2 * shape[3] if pooled_shape else tile * fold  # positions that are visited together
+        ahead = channels * stride * _ceil_div(_AHEAD, stride * group)
+    whole_lines = inner % LANES == 0 and not pooled_shape if planar else channels * fold % LANES == 0 and itemsize >= 4
+    streams = whole_lines and per_channel * channels * itemsize >= STREAMED_BYTES
     maps = (0,) * 5
     if pooled_shape:
         maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // math.prod(shape))
-    return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, batch, *maps)
+    return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, streams, batch, *maps)

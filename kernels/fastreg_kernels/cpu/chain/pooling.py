@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fastreg_kernels.chain import WINNER_DROPPED, WINNER_TAP, Chain
+from fastreg_kernels.chain import WINNER_BLOCKED, WINNER_DROPPED, WINNER_TAP, Chain
 from fastreg_kernels.cpu.chain.walks import Site
-from fastreg_kernels.cpu.simd import I32, LANES, Value, first_lanes, interleave, shuffle, splat, where
+from fastreg_kernels.cpu.simd import I32, LANES, Value, first_lanes, interleave, maximum, minimum, shuffle, splat, where
 from fastreg_kernels.noise import MASKED
 
 Tap = tuple[Value, Value]  # values, and the flags that go into their winners
@@ -22,41 +22,54 @@ def is_narrow(chain: Chain, width: int) -> bool:
     return width + chain.padding <= LANES
 
 
+def _clamp(window_index: Value, tap: int, chain: Chain, size: Value) -> tuple[Value, Value]:
+    """A tap's row or column, and its number in the window. One outside the map repeats its neighbour, harmlessly."""
+    start = 2 * window_index - chain.padding
+    index = minimum(start + tap, size - 1) if tap else maximum(start, 0)  # no window starts beyond the map
+    return index, index - start
+
+
 def _taps(chain: Chain, narrow: bool, site: Site, row: Value, evaluate: Callable[[Value, Value], Tap]) -> list[Tap]:
-    """One row of the windows, column by column. Outside the map is minus infinity, which never wins."""
-    left, taps = 2 * site.column - chain.padding, []
-    for offset in (0, LANES)[: 2 - narrow] if site.planar else range(chain.window):
-        position, mask = site.locate(row, left + offset)
+    """One row of the windows, column by column, with the columns added to the flags."""
+    taps = []
+    if not site.planar:
+        for tap in range(chain.window):
+            column, number = _clamp(site.column, tap, chain, site.plan.width)
+            value, flags = evaluate(*site.locate(row, column, clamped=True))
+            taps.append((value, flags + number))
+        return taps
+    for offset in (0, LANES)[: 2 - narrow]:
+        position, mask = site.locate(row, 2 * site.column - chain.padding + offset, clamped=True)
         value, flags = evaluate(position, mask)
         taps.append((where(mask, value, -math.inf), flags))
-    if not site.planar:
-        return taps
     if narrow:
-        taps.append((splat(-math.inf, taps[0][0].element), taps[0][1]))
+        taps.append((splat(-math.inf, value.element), flags))
+    (left, left_flags), (right, right_flags) = taps
     orders = [[(2 * lane + column) % (2 * LANES) for lane in range(LANES)] for column in range(chain.window)]
-    return [(shuffle(order, taps[0][0], taps[1][0]), shuffle(order, taps[0][1], taps[1][1])) for order in orders]
+    taps = [
+        (shuffle(order, left, right), shuffle(order, left_flags, right_flags) + i) for i, order in enumerate(orders)
+    ]
+    if chain.padding:  # minus infinity wins only as the first tap, and then stands for its neighbour
+        taps[0] = taps[0][0], where(first_lanes(1 - site.column), taps[1][1], taps[0][1])
+    return taps
 
 
 def pool(chain: Chain, narrow: bool, a: Any, site: Site, evaluate: Callable[[Value, Value], Tap]) -> None:
     """Store the maxima of `evaluate(position, mask)`, and their winners."""
-    top = 2 * site.row - chain.padding
-    taps = [tap for row in range(chain.window) for tap in _taps(chain, narrow, site, top + row, evaluate)]
+    taps = []
+    for tap in range(chain.window):
+        row, number = _clamp(site.row, tap, chain, site.plan.height)
+        taps += [(value, code + number * chain.window) for value, code in _taps(chain, narrow, site, row, evaluate)]
     best, winner = taps[0]
-    if chain.padding:  # if all is minus infinity, the first tap inside the map wins
-        at_top = site.row == 0
-        at_left = first_lanes(1 - site.column) if site.planar else site.column == 0
-        codes = {index: taps[index][1] | index for index in (0, 1, chain.window, chain.window + 1)}
-        in_first_row = where(at_left, codes[1], codes[0])
-        winner = where(at_top, where(at_left, codes[chain.window + 1], codes[chain.window]), in_first_row)
-    for index, (value, flags) in enumerate(taps[1:], 1):
+    for value, code in taps[1:]:
         wins = (value > best) | (value != value)
-        best, winner = where(wins, value, best), where(wins, flags | index, winner)
+        best, winner = where(wins, value, best), where(wins, code, winner)
     position, mask = site.locate(site.row, site.column, pooled=True)
     if site.planar:
         mask &= first_lanes(splat(planar_windows(chain), I32, None))
     a.out.store(position, best, mask)
     if a.winners is not None:
-        a.winners.store(position, winner, mask)
+        a.winners.store(position, minimum(winner, WINNER_BLOCKED) if chain.winners_suffice() else winner, mask)
 
 
 def cells(chain: Chain, plan: Any) -> tuple[Value, Value]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from numba import njit
 
-from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.buffer import Buffer, finish_streaming
 from fastreg_kernels.cpu.chain.plan import Plan
 from fastreg_kernels.cpu.chain.walks import ROW, Coefficients, Tables, make_tables
 from fastreg_kernels.cpu.runtime import Body, Launch
@@ -36,6 +36,7 @@ def run_stages(launch: Launch, plan: Plan, stages: int) -> None:
             launch.run(plan.groups * (1 if stage == FINISH else plan.splits), stage=stage)
 
 
+_fence = staged(finish_streaming)
 _zero = staged(lambda: splat(0, F64))
 _added = staged(lambda sums, buffer, at, count: sums + buffer.load(at, first_lanes(count)))
 _store = staged(lambda buffer, at, vector, count: buffer.store(at, vector, first_lanes(count)))
@@ -129,7 +130,8 @@ def assemble(
                 if first == 0:
                     once_each(a, low, high)
                 apply_table(a, tables, low, high)
-                for split in range(last - 1, first - 1, -1):  # what was read last is the likeliest to be in cache
+                for split in range(first, last):
                     apply_walk(a, tables, low, high, split)
+                _fence()
 
     return body

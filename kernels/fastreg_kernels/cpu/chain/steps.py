@@ -27,6 +27,11 @@ def read(a: Any, stream: Buffer, position: Value, mask: Value | None) -> Value:
     return stream.load(position, mask)
 
 
+def write(a: Any, position: Value, mask: Value | None, value: Value) -> None:
+    """Store into the output, if it has x's shape."""
+    a.out.stream_if(a.plan.streams != 0, position, value, mask)
+
+
 def trace(
     chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None, with_residual: bool = True
 ) -> Trace:

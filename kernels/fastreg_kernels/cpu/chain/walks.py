@@ -51,16 +51,19 @@ class Site(NamedTuple):
     row: Value
     column: Value
 
-    def locate(self, row: Value, column: Value, pooled: bool = False) -> tuple[Value, Value]:
-        """The position of the vector at this row and column of the maps, and which of its lanes are inside them."""
+    def locate(self, row: Value, column: Value, pooled: bool = False, clamped: bool = False) -> tuple[Value, Value]:
+        """The position of the vector at this row and column of the maps, and which of its lanes are inside them.
+
+        `clamped` promises that the row is inside, and an interleaved column too.
+        """
         p = self.plan
         height, width = (p.out_height, p.out_width) if pooled else (p.height, p.width)
-        inside = below_unsigned(row, height)
+        inside = below_unsigned(row, height) | clamped
         if self.planar:
             position = ((self.sample * p.channels + self.channel) * height + row) * width + column
             mask = below_unsigned(iota() + column, where(inside, width, 0))
         else:
-            inside &= below_unsigned(column, width)
+            inside &= below_unsigned(column, width) | clamped
             position = ((self.sample * height + row) * width + column) * p.channels + self.channel
             mask = first_lanes(p.channels - self.channel) & inside
         return where(inside, position, 0), mask
