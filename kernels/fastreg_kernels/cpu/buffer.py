@@ -111,18 +111,6 @@ class Buffer:
         store = simd.builder.store(raw, self._pointer(index, raw.type), align=raw.type.count * self.dtype.itemsize)
         store.set_metadata("nontemporal", simd.builder.module.add_metadata([I32(1)]))
 
-    def stream_if(self, wanted: Value, index: Any, value: Value, mask: Value | None = None) -> None:
-        """`stream` if that is wanted and the vector is whole and aligned, or else `store`."""
-        address = Value(simd.builder.ptrtoint(self._pointer(index, I8), I64))
-        wanted &= (address & (LANES * self.dtype.itemsize - 1)) == 0
-        if mask is not None:
-            wanted &= mask.view(ir.IntType(LANES)) == -1
-        with simd.builder.if_else(wanted.ir) as (streamed, cached):
-            with streamed:
-                self.stream(index, value)
-            with cached:
-                self.store(index, value, mask)
-
     def gather(self, indices: Value, mask: Value | None = None) -> Value:
         """Load each lane from its own index."""
         lanes = indices.ir.type.count
