@@ -11,7 +11,7 @@ from fastreg_kernels.cpu.simd import F32, I32, I64, Value, fma, minimum, where
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """Coefficients, lowest first, of the Chebyshev interpolant on [low, high]."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return series.convert(kind=np.polynomial.Polynomial).coef.astype(np.float64).tolist()
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:

@@ -23,7 +23,7 @@ class Numbers(NamedTuple):
     post_slope: float
     eps: float
     momentum: float
-    count: float  # what the sums are divided by
+    population: float  # what the sums are divided by
 
 
 def _plan(chain: Chain, x: Tensor, y: Tensor) -> tuple[Plan, tuple]:

@@ -33,7 +33,7 @@ def pivot(pre: str, planar: bool, a: Any, channel: Value, mask: Value) -> Value:
 
 
 def finish_statistics(pre: str, planar: bool, a: Any, channel: Value, mask: Value) -> None:
-    first, second = (sums / a.numbers.count for sums in _two_rows(a, a.partials, channel, mask))
+    first, second = (sums / a.numbers.population for sums in _two_rows(a, a.partials, channel, mask))
     mean = pivot(pre, planar, a, channel, mask).to(F64) + first
     _store_rows(a, a.stats, channel, mask, (mean, maximum(second - first * first, 0)))
 
@@ -52,7 +52,7 @@ def update_running(a: Any, channel: Value, mask: Value) -> None:
         a.batches.store(0, a.batches.load(0, first) + 1, first)
     if a.running_mean is None:
         return
-    momentum, count = a.numbers.momentum, a.numbers.count
+    momentum, count = a.numbers.momentum, a.numbers.population
     mean, var = _two_rows(a, a.stats, channel, mask)
     for running, value in ((a.running_mean, mean), (a.running_var, var * (count / (count - 1)))):
         running.store(channel, running.load(channel, mask).to(F64) * (1 - momentum) + value * momentum, mask)
@@ -91,7 +91,7 @@ def gradient_coefficients(a: Any, channel: Value, mask: Value) -> Coefficients:
     """dx = scale * (g - mean(g) - (x - mean) * mean(g * (x - mean)) / (var + eps))"""
     k = coefficients(a, channel, mask)
     mean, var = _two_rows(a, a.stats, channel, mask)
-    plain, weighted = (sums * (1 / a.numbers.count) for sums in _two_rows(a, a.partials, channel, mask))
+    plain, weighted = (sums * (1 / a.numbers.population) for sums in _two_rows(a, a.partials, channel, mask))
     inverse_std = _inverse_std(a, var)
     tilt = -k.scale * weighted * inverse_std * inverse_std
     return k._replace(tilt=tilt, offset=-k.scale * plain - _split_mean(a, mean)[1] * tilt)

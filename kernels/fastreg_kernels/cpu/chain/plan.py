@@ -84,7 +84,7 @@ def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...
         ahead = channels * stride * _ceil_div(_AHEAD, stride * group)
     whole_lines = inner % LANES == 0 and not pooled_shape if planar else channels * fold % LANES == 0 and itemsize >= 4
     streams = whole_lines and per_channel * channels * itemsize >= STREAMED_BYTES
-    maps = (0,) * 5
+    maps: tuple[int, ...] = (0,) * 5
     if pooled_shape:
         maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // math.prod(shape))
     return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, streams, batch, *maps)
