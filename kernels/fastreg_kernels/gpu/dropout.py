@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fastreg_kernels.gpu import philox, tuning
-from fastreg_kernels.gpu.launch import NARROW_LIMIT, VECTOR_BYTES, Kernel, device_function, hardware, scalar, widened
+from fastreg_kernels.gpu.launch import (
+    NARROW_LIMIT,
+    VECTOR_BYTES,
+    Kernel,
+    device_function,
+    hardware,
+    laid_out_like,
+    scalar,
+    widened,
+)
 from fastreg_kernels.noise import Terms
 
 
@@ -47,7 +56,7 @@ def perturbed(x: tl.tensor, offsets: tl.tensor, noise: Noise, KIND: tl.constexpr
     elif KIND == "gaussian_dropout":
         x = x * (1 + noise.scale * philox.normal(noise.key, offsets).to(x.dtype))
     elif KIND != "":
-        x = masked(x, philox.kept(noise.key, offsets, noise.threshold), noise, KIND)
+        x = masked(x, laid_out_like(philox.kept(noise.key, offsets, noise.threshold), x), noise, KIND)
     return x
 
 

@@ -31,8 +31,8 @@ class _Call(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _call(chain: Chain, inputs: int, merges: bool, backward: bool) -> _Call:
     kind = _LINEAR_PART.get(chain.noise, chain.noise) if backward else chain.noise
-    kinds = map(tl.constexpr, (chain.pre, chain.norm, chain.post, kind))
-    steps = Steps(*kinds, chain.window, chain.padding, chain.winners_suffice())
+    pre, norm, post, kind_constant = map(tl.constexpr, (chain.pre, chain.norm, chain.post, kind))
+    steps = Steps(pre, norm, post, kind_constant, chain.window, chain.padding, chain.winners_suffice())
     pool = Chain(window=chain.window, padding=chain.padding, ceil_mode=chain.ceil_mode) if chain.window else None
     numbers = (chain.pre_slope, chain.post_slope, chain.eps, *noise.terms(chain.noise, chain.amount))
     heavy = (chain.pre in _SMOOTH or chain.post in _SMOOTH) + (kind != "")

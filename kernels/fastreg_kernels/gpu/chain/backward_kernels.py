@@ -123,7 +123,7 @@ def fastreg_backward(
             if sums is not None:
                 grad = grad - level - centred * slope
             if STEPS.norm != "":
-                grad = grad * affine.scale
+                grad = grad * numbers.affine.scale
             grad = backpropagate(grad, raw, numbers.pre_slope, STEPS.pre)
         if grad_x is not None:
             write(grad_x, site, grad, TILE)

@@ -1,11 +1,10 @@
 """The elementwise steps of a chain, up to its second activation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from fastreg_kernels.gpu.chain.activations import activate
-from fastreg_kernels.gpu.chain.norm import Affine
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.tiles import Site, read
 from fastreg_kernels.gpu.dropout import Noise
@@ -28,7 +27,7 @@ class Numbers(NamedTuple):
     """The run-time numbers of the steps."""
 
     pre_slope: tl.tensor
-    affine: Affine
+    affine: Any  # an Affine, or 0 without a norm
     post_slope: tl.tensor
     noise: Noise
 

@@ -44,7 +44,8 @@ def indexed(sizes: tl.tuple, TILE: tl.constexpr) -> Sizes:
 
 @device_function
 def find_place(sizes: Sizes, TILE: tl.constexpr, POOLED: tl.constexpr, REVERSED: tl.constexpr) -> Place:
-    program, programs = tl.program_id(0).to(sizes.total.dtype), tl.num_programs(0).to(sizes.total.dtype)
+    index: tl.constexpr = tl.int64 if TILE.wide else tl.int32
+    program, programs = tl.program_id(0).to(index), tl.num_programs(0).to(index)
     if REVERSED:
         program = programs - 1 - program
     split, splits = quotient(program, sizes.groups), quotient(programs, sizes.groups)
