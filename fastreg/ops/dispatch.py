@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 BACKENDS = ("auto", "numba", "triton", "torch")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+_LAUNCH_BOUND_BYTES = 1 << 20  # a GPU moves this in under a microsecond, and a launch from Python takes ten
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -111,6 +112,11 @@ def route(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = F
             return "triton", None
         return "torch", f"there is no Triton kernel for {device}" if _HAS_TRITON else "Triton is not installed"
     return ("numba", None) if x.is_cpu else ("torch", f"there is no kernel for {device}")
+
+
+def launch_bound(x: Tensor) -> bool:
+    """Whether x is so small, for a GPU, that "auto" prefers torch's cheaper launches to dropout and chain kernels."""
+    return x.is_cuda and _requested == "auto" and not torch.compiler.is_compiling() and x.nbytes < _LAUNCH_BOUND_BYTES
 
 
 def forced() -> bool:

@@ -123,7 +123,7 @@ def elementwise(
 def perturb(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
     """Apply one of `fastreg_kernels.noise`'s perturbations. The caller has checked `amount`."""
     backend = dispatch.select(x)
-    if backend == "torch":
+    if backend == "torch" or dispatch.launch_bound(x):
         return reference(x, kind, amount, inplace)
     settings = (dispatch.draw_seed(x), kind, amount, False, backend)
     return elementwise(Perturb, perturb_op, _launch, x, dense_strides(x), inplace, settings)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +42,24 @@ def test_a_forced_backend_does_not_fall_back(layer):
         assert layer(x).is_meta
     with fastreg.backend("numba"), pytest.raises(fastreg.BackendError, match="meta"):
         layer(x)
+
+
+def test_only_small_gpu_tensors_go_to_torch_and_only_unforced():
+    small, large = (SimpleNamespace(is_cuda=True, nbytes=size) for size in (2**20 - 4, 2**20))
+    with fastreg.backend("auto"):
+        assert [dispatch.launch_bound(x) for x in (small, large, torch.ones(1))] == [True, False, False]
+    with fastreg.backend("triton"):
+        assert not dispatch.launch_bound(small)
+
+
+def test_a_launch_bound_chain_is_torchs_own_layers(monkeypatch):
+    monkeypatch.setattr(dispatch, "launch_bound", lambda x: True)
+    x, outputs = torch.randn(4, 3, 5, 5), []
+    for names in (nn, torch.nn):
+        torch.manual_seed(0)
+        with fastreg.backend("auto"):
+            outputs.append(names.Sequential(names.BatchNorm2d(3), names.ReLU(), names.Dropout())(x))
+    assert torch.equal(*outputs)
 
 
 def test_the_environment_sets_the_default():

@@ -72,6 +72,8 @@ def route(
 ) -> tuple[str, str | None]:
     """The backend that runs this chain as one kernel, or "torch" and the reason why none does."""
     backend, reason = dispatch.route(x, residual, *state)
+    if not reason and exchange is None and dispatch.launch_bound(x):
+        reason = "the input is under 1 MiB, where a GPU waits for launches"
     reason = reason or _obstacle(chain, x, residual, state, exchange)
     return ("torch", reason) if reason else (backend, None)
 
