@@ -92,8 +92,10 @@ def build_model(
 
     `nn` is torch.nn or fastreg.nn. With no other argument this is the reference CNN for Fashion-MNIST.
     """
-    layers = [("input_noise", recipe.input_noise and fastreg.nn.GaussianNoise(recipe.input_noise))]
-    layers += {"reference": _reference, "vgg": _vgg}[recipe.model](nn, recipe, shape, classes)
+    layers = [
+        ("input_noise", recipe.input_noise and fastreg.nn.GaussianNoise(recipe.input_noise)),
+        *{"reference": _reference, "vgg": _vgg}[recipe.model](nn, recipe, shape, classes),
+    ]
     model = nn.Sequential(OrderedDict((name, layer) for name, layer in layers if layer))
     for layer in model:
         if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):

@@ -62,7 +62,7 @@ def _draw_spread(axes: Axes, runs: dict[str, list[dict[str, Any]]], key: str) ->
 def draw_ablation(runs: dict[str, list[dict[str, Any]]]) -> bytes:
     """Each variant's loss curves, above its final accuracy, gap and sparsity."""
     figure = Figure((13, 8.6), layout="constrained")
-    top, bottom = figure.subfigures(2)
+    top, bottom = figure.subfigures(2, squeeze=False)[:, 0]
     top.suptitle("Cross-entropy on clean images, by epoch: one line for each seed")
     grid = top.subplots(2, len(runs) // 2 + 1, sharex=True, sharey=True).ravel()
     for axes, (name, variant) in zip(grid, runs.items(), strict=False):

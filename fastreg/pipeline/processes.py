@@ -15,6 +15,10 @@ from fastreg.pipeline.errors import PipelineError
 
 T = TypeVar("T")
 
+# After an error, DistributedDataParallel outlives destroy_process_group in the traceback. Were its reference the last,
+# it would join gloo's threads with the GIL held, while they wait for the GIL to free a tensor.
+_KEPT: list[object] = []
+
 
 @dataclass(frozen=True)
 class Group:
@@ -68,6 +72,7 @@ def join(device: torch.device) -> Iterator[Group]:
         yield Group(device)
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    _KEPT.append(dist.group.WORLD)
     try:
         yield Group(device, dist.get_rank(), dist.get_world_size())
     finally:

@@ -77,7 +77,7 @@ RECIPES = {
     "reference": Recipe(),
     "best": Recipe(
         model="vgg",
-        epochs=30,
+        epochs=36,
         batch_size=256,
         optimizer="muon",
         lr=5e-3,

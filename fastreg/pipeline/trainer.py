@@ -155,7 +155,8 @@ class Trainer:
 
     def scores(self, splits: dict[str, Split]) -> tuple[torch.nn.Module, Record]:
         """The model as it would be saved now, and its scores on each split."""
-        model, record = self.model, {}
+        model: torch.nn.Module = self.model
+        record: Record = {}
         with self._backend():
             if self.settings.recalibrate and self.settings.batch_norm:
                 if "test" in splits:

@@ -22,9 +22,10 @@ def test_ranks_differ_in_noise_agree_on_stopping_and_resume_exactly(toy):
     flags = [*toy, "--batch-size", "18", "--epochs", "60", "--lr", "0.05", "--early-stopping", "1"]
     done = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.pipeline.rank", *flags],
-        env=SUBPROCESS | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=SUBPROCESS | {"GLOO_SOCKET_IFNAME": "lo", "FASTREG_BACKEND": "torch"},  # or each rank would compile
         capture_output=True,
         text=True,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr
     first, *others = (torch.load(f"rank-{rank}.pt") for rank in range(RANKS))
