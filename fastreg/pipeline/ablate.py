@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _table(runs: dict[str, list[Record]]) -> Table:
     rows = {name: ablation.summarise(variant) for name, variant in runs.items()}
-    columns = (Column(heading, justify="right") for heading in rows["none"])
+    # Narrow enough for 80 characters: headings wrap between words, and figures never do.
+    widths = {key: max(map(len, [*key.split(), *(row[key] for row in rows.values())])) for key in rows["none"]}
+    columns = (Column(heading, justify="right", width=width) for heading, width in widths.items())
     table = Table(Column("Regularizer", no_wrap=True), *columns, box=box.SIMPLE_HEAD)
     for name, row in rows.items():
         table.add_row(name, *row.values())
