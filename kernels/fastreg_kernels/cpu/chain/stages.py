@@ -132,6 +132,6 @@ def assemble(
                 apply_table(a, tables, low, high)
                 for split in range(first, last):
                     apply_walk(a, tables, low, high, split)
-                _fence()
+        _fence()  # with running statistics, backward writes in the reduce stage too
 
     return body
