@@ -21,7 +21,7 @@ SHAPES = (
 )
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 _CHECKED_ELEMENTS = 2**22
-_CHECK_SEED = 1
+CHECK_SEED = 1
 
 Build = Callable[[Settings, Tensor], Work]
 Oracle = Callable[..., Tensor]
@@ -30,7 +30,9 @@ Oracle = Callable[..., Tensor]
 def normal_like(x: Tensor) -> Tensor:
     """Standard normal values in x's layout. Large tensors repeat a block whose length is prime, to save time."""
     block = torch.randn(min(x.numel(), 1_000_003), dtype=x.dtype, device=x.device)
-    return block.repeat(-(-x.numel() // len(block))).as_strided(x.shape, x.stride())
+    return torch.cat([*[block] * (x.numel() // len(block)), block[: x.numel() % len(block)]]).as_strided(
+        x.shape, x.stride()
+    )
 
 
 def map_cases(build: Build, shapes: Sequence[Sequence[int]] = SHAPES) -> list[Case]:
@@ -66,7 +68,7 @@ def sampled_channels(x: Tensor) -> slice:
 
 def seeded(layer: Callable[[Tensor], Tensor], x: Tensor, value: float) -> Tensor:
     """The sampled channels of a random layer's output for a constant input, under the seed that checks use."""
-    torch.manual_seed(_CHECK_SEED)
+    torch.manual_seed(CHECK_SEED)
     return layer(torch.full_like(x.detach(), value))[:, sampled_channels(x)].double()
 
 
@@ -109,7 +111,7 @@ def layer_work(
 
         leaves = [sample(leaf).double().requires_grad_() for leaf in (*inputs, *ours.parameters())]
         expected = oracle(*leaves)
-        torch.manual_seed(_CHECK_SEED)
+        torch.manual_seed(CHECK_SEED)
         y, *grads = runs[OURS]()
         require_close("the output", sample(y), expected)
         # Rounding flips a small share of the gates and pool winners, each of which changes a gradient wholly.

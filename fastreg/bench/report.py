@@ -13,7 +13,7 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def _times(ratio: float) -> str:
+def times(ratio: float) -> str:
     return f"{_figure(ratio)}×"
 
 
@@ -44,8 +44,8 @@ def summary_rows(result: Record) -> list[Row]:
             {
                 "Work": ", ".join(filter(None, scope)),
                 "Against the best of": ", ".join(name for name in peers if name in (target.peers or peers)),
-                "Mean": _times(mean),
-                "Worst": _times(worst),
+                "Mean": times(mean),
+                "Worst": times(worst),
                 "Target": ", ".join(goals),
                 "Met": ("yes" if met else "no") if goals else "",
             }
@@ -56,9 +56,9 @@ def summary_rows(result: Record) -> list[Row]:
 def case_row(case: Record) -> Row:
     ours = case["seconds"][OURS]
     row = {"Case": case["name"], "fastreg, ms": _figure(ours * 1e3)}
-    row |= {name: _times(seconds / ours) for name, seconds in case["seconds"].items() if name != OURS}
+    row |= {name: times(seconds / ours) for name, seconds in case["seconds"].items() if name != OURS}
     if case["copy_seconds"]:
-        row["copy"] = _times(case["copy_seconds"] / ours)
+        row["copy"] = times(case["copy_seconds"] / ours)
     if case["ceiling_share"]:
         row["Of ceiling"] = f"{case['ceiling_share']:.0%}"
     saved = dict(case["saved_bytes"])

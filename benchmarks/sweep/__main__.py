@@ -1,0 +1,54 @@
+"""python -m benchmarks.sweep [PATTERN]: check and time the cases, and list them from the slowest against stock."""
+
+import argparse
+import re
+from pathlib import Path
+
+import torch
+from rich.progress import track
+
+from benchmarks.native import ROOT
+from benchmarks.sweep import cases, summary
+from fastreg.bench import measure
+from fastreg.bench.case import Settings
+from fastreg.bench.timer import time_interleaved
+
+_DOUBTFUL = 1.15  # a ratio under this is timed again for longer, and that second figure stands
+
+
+def time_case(case, seconds):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    work, mode = cases.build(case)
+    with mode():
+        work.check()
+        work.runs["stock"]()
+        times = time_interleaved(work.runs, torch.device("cpu"), seconds)
+        if times["stock"] < _DOUBTFUL * times["fastreg"]:
+            times = time_interleaved(work.runs, torch.device("cpu"), 25 * seconds)
+    return summary.Timing(str(case), case.nbytes, times["fastreg"], times["stock"])
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the cases whose name matches this expression")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seconds", type=float, default=0.01, help="how long to time each case (default: 0.01)")
+    parser.add_argument("--worst", type=int, default=30, help="how many cases to list (default: 30)")
+    parser.add_argument("--record", action="store_true", help="write the timings to benchmarks/results/sweep")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write them here instead")
+    arguments = parser.parse_args()
+    chosen = [case for case in cases.all_cases() if re.search(arguments.pattern, str(case))]
+    if not chosen:
+        parser.error(f"no case matches {arguments.pattern!r}")
+    torch.set_num_threads(arguments.threads)
+    timings = [
+        time_case(case, arguments.seconds) for case in track(chosen, "Timing", auto_refresh=False, transient=True)
+    ]
+    print(summary.worst_table(timings, arguments.worst), summary.table({"This run": timings}), sep="\n\n")
+    if folder := arguments.out or arguments.record and ROOT / "benchmarks" / "results" / "sweep":
+        summary.save(folder, measure.conditions(Settings(), {}), arguments.pattern, timings)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The sweep's timings as files and tables."""
+
+import json
+import statistics
+from typing import NamedTuple
+
+from fastreg.bench.report import markdown, times
+
+MEGABYTE = 10**6
+SMALL_FLOOR, LARGE_FLOOR = 0.9, 1.0  # the targets, below a megabyte and from there
+
+
+class Timing(NamedTuple):
+    case: str
+    nbytes: int
+    ours: float
+    stock: float
+
+    @property
+    def ratio(self):
+        return self.stock / self.ours
+
+    @property
+    def misses(self):
+        return self.ratio < (SMALL_FLOOR if self.nbytes < MEGABYTE else LARGE_FLOOR)
+
+
+def label(conditions):
+    return f"{conditions['cpu_capability']}, {conditions['threads']} thread{'s' * (conditions['threads'] > 1)}"
+
+
+def save(folder, conditions, pattern, timings):
+    """One line for each case: its name, its input's bytes, and fastreg's and stock's seconds."""
+    rows = ",\n".join(json.dumps([*t[:2], *(float(f"{seconds:.3g}") for seconds in t[2:])]) for t in timings)
+    head = json.dumps({"conditions": conditions, "pattern": pattern})
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{conditions['cpu_capability'].lower()}-{conditions['threads']}.json"
+    path.write_text(f'{head[:-1]}, "timings": [\n{rows}\n]}}\n', encoding="utf-8")
+
+
+def load(folder):
+    """Each run's timings by its label, the longest run first."""
+    runs = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.glob("*.json"))]
+    runs.sort(key=lambda run: -len(run["timings"]))
+    return {label(run["conditions"]): [Timing(*row) for row in run["timings"]] for run in runs}
+
+
+def table(parts):
+    """A row for each named list of timings."""
+    rows = []
+    for name, timings in parts.items():
+        row = {"Cases": name, "Count": str(len(timings))}
+        for size, small in (("under 1 MB", True), ("from 1 MB", False)):
+            if ratios := [t.ratio for t in timings if (t.nbytes < MEGABYTE) == small]:
+                row[f"Mean / worst, {size}"] = f"{times(statistics.geometric_mean(ratios))} / {times(min(ratios))}"
+        rows.append(row | {"Under target": str(sum(t.misses for t in timings))})
+    return markdown(rows)
+
+
+def worst_table(timings, count):
+    return markdown(
+        [
+            {"Case": t.case, "MB": f"{t.nbytes / MEGABYTE:.3f}", "fastreg, µs": f"{t.ours * 1e6:,.1f}"}
+            | {"Against stock": times(t.ratio)}
+            for t in sorted(timings, key=lambda t: t.ratio)[:count]
+        ]
+    )
