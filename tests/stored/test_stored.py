@@ -1,0 +1,88 @@
+"""What a release stored opens in every later version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastreg
+from fastreg.cli import main
+from fastreg.pipeline import ablation, data, scoring
+from fastreg.pipeline.models import build_model
+from fastreg.pipeline.settings import Settings
+
+pytestmark = pytest.mark.parametrize("release", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda p: p.name)
+
+
+@pytest.fixture(autouse=True)
+def _no_kernels():
+    with fastreg.backend("torch"):  # no file depends on the backend, and kernels take long to compile
+        yield
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def test_a_checkpoint_resumes_and_a_finished_run_is_reported(release, tmp_path, capsys):
+    shutil.copy(release / "checkpoint.pt", tmp_path)
+    resume = ["train", "--resume", "--out", str(tmp_path), "--data", str(release / "images.npz"), "--device", "cpu"]
+    assert main(resume) == 0
+    before, after = torch.load(release / "checkpoint.pt"), torch.load(tmp_path / "checkpoint.pt")
+    first, _ = after["history"]
+    assert [first] == before["history"]
+    assert after["stopper"]["errors"][:1] == before["stopper"]["errors"]
+    assert after["model"]["norm1.num_batches_tracked"] == 2 * before["model"]["norm1.num_batches_tracked"] > 0
+    assert after["optimizers"][1]["state"][0]["step"] == 2 * before["optimizers"][1]["state"][0]["step"]
+    stored = read(release / "metrics.json")
+    assert stored.keys() <= read(tmp_path / "metrics.json").keys()
+
+    shutil.copy(release / "metrics.json", tmp_path)
+    capsys.readouterr()
+    assert main(resume) == 0
+    assert f"test loss {stored['test_loss']:.4f}" in capsys.readouterr().out
+
+
+def test_metrics_rebuild_the_model_that_the_weights_fit(release):
+    metrics = read(release / "metrics.json")
+    settings, shape, classes = Settings(**metrics["settings"]), metrics["data"]["shape"], metrics["data"]["classes"]
+    model = build_model(fastreg.nn, settings, shape, classes)
+    model.load_state_dict(torch.load(release / "weights.pt"))
+    scores = scoring.score(model, data.load(str(release / "images.npz")).test, "test", settings.batch_size)
+    assert scores == pytest.approx({key: metrics[key] for key in scores}, rel=1e-4)
+
+
+def test_an_ablation_gives_its_settings_and_its_table(release):
+    results = read(release / "ablation.json")
+    assert Settings(**results["settings"] | results["variants"]["dropout"]).dropout == 0.5
+    for (run,) in results["runs"].values():
+        assert float(ablation.summarise([run])["Test loss"]) == round(run["test_loss"], 3)
+
+
+def test_pickled_modules_predict_and_train(release):
+    pytest.importorskip("torchvision")  # the model has one of its Sequential subclasses
+    stored = torch.load(release / "modules.pt", weights_only=False)
+    model, images = stored["model"], stored["images"]
+    assert_close(model(images), stored["logits"], rtol=1e-4, atol=1e-4)
+    assert_close(fastreg.activity_loss(model), stored["activity"], rtol=1e-4, atol=0)
+    assert "fastreg" in type(model[1]).__module__
+
+    model.train()(images).square().sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+    features = torch.ones(1, model[-1].in_features)
+    assert not torch.equal(model[-1](features), model[-1](features)), "the weight noise is lost"
+    for mixer in stored["mixers"]:
+        mixed, targets = mixer(images, torch.arange(len(images)) % 3)
+        assert not torch.equal(mixed, images.float())
+        assert_close(targets.sum(1), torch.ones(len(images)))
+
+
+def test_early_stopping_goes_on_where_it_was(release):
+    stopper, model = fastreg.EarlyStopping(patience=2), torch.nn.Linear(1, 1, bias=False)
+    stopper.load_state_dict(torch.load(release / "early_stopping.pt"))
+    assert stopper.step(0.3)
+    stopper.restore(model)
+    assert (stopper.best, stopper.best_epoch, model.weight.item()) == (0.25, 1, 1)
