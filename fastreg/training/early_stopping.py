@@ -1,6 +1,7 @@
 """Early stopping: Keras's patience rule, and the criteria of Prechelt 1998, "Early Stopping - But When?"."""
 
 import copy
+import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,9 @@ from typing import Any, SupportsFloat
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+
+from fastreg.fusion.sandbox import unwrapped
 
 _FORMAT_VERSION = 1
 
@@ -84,7 +88,7 @@ class UP:
         if len(errors) % self.strip or len(errors) <= self.strips * self.strip:
             return False
         ends = errors[-1 - self.strips * self.strip :: self.strip]
-        return all(later > earlier or later == math.inf for earlier, later in zip(ends, ends[1:], strict=False))
+        return all(later > earlier or later == math.inf for earlier, later in itertools.pairwise(ends))
 
 
 def _number(value: SupportsFloat) -> float:
@@ -169,7 +173,9 @@ class EarlyStopping:
             raise RuntimeError("there is no best epoch to restore: none that counts has had a metric other than NaN")
         if self._best_state is None:
             raise RuntimeError(f"the best epoch ({self.best_epoch}) was not kept: pass the model to step()")
-        model.load_state_dict(self._best_state)
+        # A loop often has both the model and torch.compile's wrapper of it, whose keys have a prefix.
+        consume_prefix_in_state_dict_if_present(state := copy.copy(self._best_state), "_orig_mod.")
+        unwrapped(model).load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
         """The progress so far, best weights included. The constructor's arguments are not part of it."""

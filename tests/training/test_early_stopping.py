@@ -122,3 +122,14 @@ def test_restore_never_gives_weights_that_are_not_the_best():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("compiled_at", ["step", "restore"])
+def test_a_model_and_its_compiled_wrapper_pass_for_each_other(compiled_at):
+    model, stopper = torch.nn.BatchNorm1d(2), EarlyStopping()
+    given = {"step": model, "restore": model, compiled_at: torch.compile(model, backend="eager")}
+    stopper.step(1, given["step"])
+    for _ in range(2):
+        torch.nn.init.zeros_(model.weight)
+        stopper.restore(given["restore"])
+        assert model.weight.tolist() == [1, 1]
