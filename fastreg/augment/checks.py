@@ -14,6 +14,7 @@ Check = Callable[[str, Any], Any]
 MAX_SIDE = 2**15  # float32 still places a point within 1/256 of a pixel
 _MAX_FLOAT = torch.finfo(torch.float32).max
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_BATCHES_ONLY = ". Call the module on whole batches, after the DataLoader, and not in a data set's transform"
 
 
 def _plain(value: Any) -> Any:
@@ -152,10 +153,10 @@ OPTIONS: dict[str, Check] = {
 def channels_first(images: Tensor, data_format: str) -> Tensor:
     """A batch of images as [N, C, H, W]."""
     if not isinstance(images, Tensor):
-        raise TypeError(f"images has to be a tensor, but got {type(images).__name__}")
+        raise TypeError(f"images has to be a tensor, but got {type(images).__name__}{_BATCHES_ONLY}")
     if images.dim() != 4:
         axes = "N, C, H, W" if data_format == "channels_first" else "N, H, W, C"
-        raise ValueError(f"images has to be a 4-D batch [{axes}], but has shape {list(images.shape)}")
+        raise ValueError(f"images has to be a 4-D batch [{axes}], but has shape {list(images.shape)}{_BATCHES_ONLY}")
     if images.dtype != torch.uint8 and images.dtype not in FLOATS:
         raise TypeError(f"images has to be uint8 or floating point, but is {images.dtype}")
     return images if data_format == "channels_first" else images.permute(0, 3, 1, 2)

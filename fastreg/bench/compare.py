@@ -123,6 +123,8 @@ def compare(
     The two take turns for about `seconds`. For their agreement, stock's run borrows fastreg's dropout masks. With
     `compiled`, which is the default for a compiled model, fastreg's run uses `torch.compile(backend="fastreg")`.
     """
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds has to be finite and non-negative, but got {seconds}")
     compiled = is_compiled(model) if compiled is None else compiled
     model = unwrapped(model)
     forward: Callable[..., Any] = model

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 import torch
 
-from fastreg.pipeline.errors import PipelineError
+from fastreg.pipeline.errors import PipelineError, first_line
 
 FORMAT = 1  # of checkpoint.pt, metrics.json and ablation.json
 RUNS = Path("runs")
@@ -88,7 +88,7 @@ class RunFolder:
                     raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             state = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # torch.load raises whatever its unpickler meets
-            raise PipelineError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from error
+            raise PipelineError(f"{path} is damaged, or is not a checkpoint: {first_line(error)}") from error
         found = state.get("format") if isinstance(state, dict) else None
         if found != FORMAT:
             raise PipelineError(f"{path} has checkpoint format {found}, and this version of fastreg reads {FORMAT}")

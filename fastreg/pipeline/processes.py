@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastreg.pipeline.errors import PipelineError
+from fastreg.pipeline.errors import PipelineError, first_line
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def find_device(name: str | None) -> torch.device:
         device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise PipelineError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
+        raise PipelineError(f"--device {name} cannot be used: {first_line(error)}") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.deterministic = True  # for a bit-identical --resume

@@ -259,7 +259,7 @@ X = torch.zeros(3, 2, 4, 4)
 @pytest.mark.parametrize(
     ("options", "arguments", "error", "message"),
     [
-        ({}, [X[0]], ValueError, "4-D batch"),
+        ({}, [X[0]], ValueError, "4-D batch.*after the DataLoader"),
         ({}, [X.numpy()], TypeError, "has to be a tensor"),
         ({}, [X.long()], TypeError, "uint8 or floating point"),
         ({}, [X[:, :, :0]], ValueError, "0 x 4"),

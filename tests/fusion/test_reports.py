@@ -159,6 +159,12 @@ def test_reports_change_nothing(report, fail):
     pending.backward()
 
 
+@pytest.mark.parametrize("seconds", [-1, torch.inf, torch.nan])
+def test_compare_refuses_a_duration_that_it_cannot_keep(seconds):
+    with pytest.raises(ValueError, match="seconds has to be"):
+        fastreg.compare(nn.ReLU(), maps(), seconds=seconds)
+
+
 def test_lazy_layers_are_refused():
     with pytest.raises(ValueError, match="lazy layers"):
         fastreg.explain(nn.LazyBatchNorm2d(), maps())

@@ -1,8 +1,10 @@
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +109,10 @@ def test_an_unreadable_checkpoint_is_refused_and_left_alone(train, toy, refused)
     path = train(*toy, *STOCK).path / "checkpoint.pt"
     good, state = path.read_bytes(), torch.load(path)
     weights = good.index(state["model"]["dense.weight"].numpy().tobytes())
-    for content in (good[:-100], good[:weights] + bytes(8) + good[weights + 8 :]):
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(emptied := io.BytesIO(), "w") as target:
+        for name in source.namelist():  # whole as an archive, but the unpickler's error has no message
+            target.writestr(name, b"" if name.endswith("data.pkl") else source.read(name))
+    for content in (good[:-100], good[:weights] + bytes(8) + good[weights + 8 :], emptied.getvalue()):
         path.write_bytes(content)
         assert "checkpoint.pt is damaged" in refused("train", "--resume", "--out", path.parent)
         assert path.read_bytes() == content
