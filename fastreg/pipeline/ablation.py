@@ -34,12 +34,18 @@ _ALONE: dict[str, dict[str, Any]] = {
     "activity penalty": {"activity": 2e-3},
     "BatchNorm": {"batch_norm": True},
 }
+# The strengths add up: at their own, the ten together underfit.
+_SHARED = {
+    name: value / len(_ALONE) if isinstance(value, float) else value
+    for changes in _ALONE.values()
+    for name, value in changes.items()
+}
 # Dropout and noise ahead of BatchNorm leave it with the wrong statistics, so those variants take them again.
 VARIANTS: dict[str, dict[str, Any]] = {
     "none": {},
     **_ALONE,
     "dropout + BatchNorm": _ALONE["dropout"] | _ALONE["BatchNorm"] | {"recalibrate": True},
-    "all": {name: value for changes in _ALONE.values() for name, value in changes.items()} | {"recalibrate": True},
+    "all": _SHARED | {"recalibrate": True},
 }
 
 NEAR_ZERO = 1e-3

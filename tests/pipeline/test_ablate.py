@@ -7,6 +7,7 @@ import pytest
 import fastreg
 from fastreg.cli import main
 from fastreg.pipeline import ablation
+from tests.pipeline.toy import ROOT
 
 
 def test_every_variant_is_trained_tabulated_and_drawn(toy, capsys, refused):
@@ -31,6 +32,16 @@ def test_the_table_gives_the_mean_and_standard_deviation():
     runs = [run | {"test_accuracy": accuracy} for accuracy in (0.8, 0.82, 0.84)]
     assert list(ablation.summarise(runs).values()) == ["82.0 ± 2.0", "0.500", "10.0", "25", "75"]
     assert ablation.summarise(runs[:1])["Test accuracy, %"] == "80.0"
+
+
+def test_the_published_ablation_is_of_these_variants():
+    published = json.loads((ROOT / "benchmarks" / "results" / "training_ablation.json").read_bytes())
+    page = (ROOT / "docs" / "training-results.md").read_text(encoding="utf-8")
+    assert published["variants"] == ablation.VARIANTS
+    assert published["settings"].items() >= ablation.PLAIN.items()
+    for name, runs in published["runs"].items():
+        (row,) = (line for line in page.splitlines() if line.startswith(f"| {name} |"))
+        assert row.endswith(f"| {' | '.join(ablation.summarise(runs).values())} |")
 
 
 def test_failures_name_their_cause(toy, refused):
