@@ -17,19 +17,21 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="fastreg", description=fastreg.__doc__)
     parser.add_argument("--version", action="version", version=f"fastreg {fastreg.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:
-            chosen = importlib.import_module(module)
-            chosen.add_arguments(command)
-    arguments = parser.parse_args(argv)
+            importlib.import_module(module).add_arguments(command)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
-        return chosen.run(arguments)
+        return importlib.import_module(COMMANDS[arguments.command][0]).run(arguments)
     except (PipelineError, OSError) as error:
         print(f"fastreg {arguments.command}: {error}", file=sys.stderr)
         return 1
