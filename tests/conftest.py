@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fastreg
+from fastreg.ops import memo
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is first imported
@@ -18,8 +19,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh():
     torch.manual_seed(0)
+    memo.forget()  # an earlier test's decisions may hold its mocks, or bypass this one's
 
 
 @pytest.fixture(params=["numba", "triton"])

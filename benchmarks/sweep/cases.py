@@ -50,8 +50,9 @@ class Case(NamedTuple):
 
     def makes_sense(self):
         op, ambiguous = OPS[self.op], self.shape[1] == 1 or math.prod(self.shape[2:]) == 1
-        if self.mode in ("eval", "frozen") and not ("bn" in self.op or self.op == "batchnorm"):
-            return self.mode == "eval" and self.shape in (TINY, MEDIUM) and op.fits(self.shape) and self.op in _IDLE
+        idles = self.mode in ("eval", "frozen") and not ("bn" in self.op or self.op == "batchnorm")
+        if idles and not (self.mode == "eval" and self.shape in (TINY, MEDIUM) and self.op in _IDLE):
+            return False
         if self.op == "bn_add_relu" and self.way != "backend":  # nothing else fuses an add
             return False
         if self.way == "function" and not op.function:

@@ -97,7 +97,7 @@ class _LayerWatcher:
             return Entry(names, (kind.__name__,), "", "it is a subclass, which keeps its own behaviour")
         if self.callers and type(self.callers[-1]).forward is not nn.Sequential.forward:
             reason = f'{type(self.callers[-1]).__name__}.forward calls it: compile with backend="fastreg" to fuse there'
-        step = layers.READERS[kind](layer)
+        step = layers.read(layer)
         if not isinstance(step, Step):
             return Entry(names, (kind.__name__,), "torch", step)
         if step.chain is None:

@@ -122,6 +122,8 @@ class _Finder:
             return "the add after it broadcasts"
         if ours.dtype != theirs.dtype:
             return f"the add after it mixes {ours.dtype} and {theirs.dtype}"
+        if len(value.users) > 1:
+            return step  # `_barrier` has the plainer reason
         if second and calls(user, nodes.INPLACE_ADDS):
             return "the add after it overwrites the residual"
         if second and not guard_or_false(sym_eq(ours.stride(), theirs.stride())):

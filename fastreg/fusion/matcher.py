@@ -3,14 +3,13 @@
 The readers here take a layer's settings or a call's arguments. They return the step, or why the chain has none like it.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastreg.ops.chain import NO_NORM, Chain, NormState
+from fastreg.ops.chain import NO_NORM, Chain, NormState, norm_chain
 from fastreg_kernels.chain import POOL_STRIDE
 from fastreg_kernels.noise import MASKED
 
@@ -61,6 +60,10 @@ def noise(kind: str, amount: float, training: bool = True, inplace: bool = False
     return Step(Chain(noise=kind, amount=float(amount)), inplace) if training and amount else PASS
 
 
+def norm(statistics: str, momentum: float | None, eps: float) -> Step:
+    return Step(norm_chain(statistics, momentum, eps))
+
+
 def _side(size: Any) -> int | None:
     """The one number that a square size stands for."""
     if isinstance(size, tuple | list):
@@ -98,9 +101,6 @@ def _join_chains(head: Chain, tail: Chain) -> Chain | None:
     return _edited(head, {field: getattr(tail, field) for slot in slots for field in _SLOTS[slot]})
 
 
-_join_remembered = functools.lru_cache(maxsize=1024)(_join_chains)
-
-
 def may_lead(step: Step, private: bool) -> bool:
     """Whether a chain may start here. A chain never writes its input, so an in-place first step needs an input that
     is `private`: one that no other code can read."""
@@ -112,7 +112,7 @@ def join(head: Step, tail: Step) -> Step | None:
     if tail.chain is None:
         return head
     assert head.chain is not None
-    chain = (_join_chains if torch.compiler.is_compiling() else _join_remembered)(head.chain, tail.chain)
+    chain = _join_chains(head.chain, tail.chain)
     if chain is None:
         return None
     state = tail.state if tail.chain.norm else head.state

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacke
 
 from fastreg.fusion import matcher
 from fastreg.fusion.matcher import Step
-from fastreg.ops.chain import Chain, NormState, run_chain
+from fastreg.ops.chain import Chain, NormState, norm_chain, run_chain
 from fastreg.ops.chain.library import call_registered
 from fastreg.ops.dropout import perturb
 
@@ -90,7 +90,7 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Step:
-    chain = Chain(norm="batch" if training else "running", momentum=float(momentum), eps=float(eps))
+    chain = norm_chain("batch" if training else "running", float(momentum), float(eps))
     return Step(chain, False, NormState(weight, bias, running_mean, running_var))
 
 

@@ -11,18 +11,39 @@ from torch.nn import Module
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastreg.nn.capture import StandIn, renamed
-from fastreg.ops.chain import Chain, NormState, run_chain
+from fastreg.ops.chain import NormState, norm_chain, run_chain
 from fastreg.ops.chain.sync import GroupExchange
 
+_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
-def norm_step(layer: _BatchNorm) -> tuple[str, NormState]:
-    """Whose statistics the layer uses now ("batch" or "running"), and the tensors that it reads or updates."""
-    if layer.training and not layer.track_running_stats:
-        return "batch", NormState(layer.weight, layer.bias)
-    mean, var = layer.running_mean, layer.running_var
-    if layer.training:
-        return "batch", NormState(layer.weight, layer.bias, mean, var, layer.num_batches_tracked)
-    return "batch" if mean is None and var is None else "running", NormState(layer.weight, layer.bias, mean, var)
+
+def _tensors(layer: _BatchNorm) -> tuple:
+    """Five misses of Module's `__getattr__` would cost as much as a small layer's kernel."""
+    if getattr(type(layer), "_stands_in_for", None) and not torch.compiler.is_compiling():  # so it has no properties
+        attributes = layer.__dict__
+        parameters, buffers = attributes["_parameters"], attributes["_buffers"]
+        if attributes.keys().isdisjoint(_STATE):
+            try:
+                weight, bias = parameters["weight"], parameters["bias"]
+                return weight, bias, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+            except KeyError:
+                pass
+    return layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+
+
+def norm_step(layer: _BatchNorm) -> tuple[tuple[str, float | None, float], NormState]:
+    """Whose statistics the layer uses now ("batch" or "running"), its momentum and its eps; then the tensors that it
+    reads or updates."""
+    weight, bias, mean, var, batches = _tensors(layer)
+    if not layer.training:
+        norm, batches = "batch" if mean is None and var is None else "running", None
+    elif layer.track_running_stats:
+        norm = "batch"
+    else:
+        norm, mean, var, batches = "batch", None, None, None
+    momentum = layer.momentum
+    settings = (norm, None if momentum is None else float(momentum), float(layer.eps))
+    return settings, NormState(weight, bias, mean, var, batches)
 
 
 class _KernelBatchNorm(StandIn, _BatchNorm):
@@ -32,8 +53,8 @@ class _KernelBatchNorm(StandIn, _BatchNorm):
         if torch.jit.is_scripting():
             return self._torch_forward(input)
         self._check_input_dim(input)
-        norm, state = norm_step(self)
-        return run_chain(Chain(norm=norm, momentum=self.momentum, eps=self.eps), input, None, state)
+        settings, state = norm_step(self)
+        return run_chain(norm_chain(*settings), input, None, state)
 
 
 class BatchNorm1d(_KernelBatchNorm, torch.nn.BatchNorm1d):
@@ -53,8 +74,8 @@ class SyncBatchNorm(StandIn, torch.nn.SyncBatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         exchange = self._exchange(input)
-        norm, state = norm_step(self)
-        return run_chain(Chain(norm=norm, momentum=self.momentum, eps=self.eps), input, None, state, exchange)
+        settings, state = norm_step(self)
+        return run_chain(norm_chain(*settings), input, None, state, exchange)
 
     def _exchange(self, input: Tensor) -> GroupExchange | None:
         """Check the input, and give what joins its statistics to those of other processes, if there are any."""

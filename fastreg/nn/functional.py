@@ -12,7 +12,7 @@ from torch.nn.functional import *  # noqa: F403
 
 from fastreg.nn import plain
 from fastreg.nn.capture import captured_as
-from fastreg.ops.chain import Chain, NormState, run_chain
+from fastreg.ops.chain import NormState, norm_chain, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
 from fastreg.ops.penalty import check_coefficients, penalty
@@ -153,5 +153,5 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel, by the batch's statistics in training (Ioffe and Szegedy 2015)."""
-    chain = Chain(norm="batch" if training else "running", momentum=float(momentum), eps=float(eps))
+    chain = norm_chain("batch" if training else "running", float(momentum), float(eps))
     return run_chain(chain, input, None, NormState(weight, bias, running_mean, running_var))

@@ -10,14 +10,18 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 BACKENDS = ("auto", "numba", "triton", "torch")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _LAUNCH_BOUND_BYTES = 1 << 20  # a GPU moves this in under a microsecond, and a launch from Python takes ten
+_SEEDS = 2**63 - 1
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_functorch_is_active, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 
 
 class BackendError(RuntimeError):
@@ -30,7 +34,7 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-_requested = _checked(os.environ.get("FASTREG_BACKEND") or "auto", "FASTREG_BACKEND")
+requested = _checked(os.environ.get("FASTREG_BACKEND") or "auto", "FASTREG_BACKEND")
 
 
 @contextmanager
@@ -40,12 +44,12 @@ def backend(name: str) -> Iterator[None]:
     A forced "numba" or "triton" runs that kernel or raises BackendError. Like torch's own backend flags the choice
     holds for the whole process, so that autograd's threads see it too.
     """
-    global _requested
-    previous, _requested = _requested, _checked(name, "backend")
+    global requested
+    previous, requested = requested, _checked(name, "backend")
     try:
         yield
     finally:
-        _requested = previous
+        requested = previous
 
 
 @functools.cache
@@ -67,22 +71,28 @@ def exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def opaque(*tensors: Tensor | None) -> str | None:
-    """Why a kernel cannot work on these tensors' memory, or None if it can."""
-    compiling = torch.compiler.is_compiling()
-    if torch._C._are_functorch_transforms_active():
+def intercepted(compiling: bool = False) -> str | None:
+    """Why torch has to see every op just now, or None if it need not."""
+    if _functorch_is_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     if compiling:
-        if exporting():
-            return "the model is being exported"
-    elif (
-        torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or (torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
+        return "the model is being exported" if exporting() else None
+    if (
+        _is_tracing()
+        or _dispatch_modes()
+        or (_function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
     ):
         return "the model is being traced"
+    return None
+
+
+def opaque(*tensors: Tensor | None) -> str | None:
+    """Why a kernel cannot work on these tensors' memory, or None if it can."""
+    compiling = torch.compiler.is_compiling()
+    if reason := intercepted(compiling):
+        return reason
     for tensor in tensors:
         if tensor is None:
             continue
@@ -95,7 +105,7 @@ def opaque(*tensors: Tensor | None) -> str | None:
 
 def route(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> tuple[str, str | None]:
     """The backend for a call on these tensors, and the reason if that is "torch"."""
-    if _requested == "torch":
+    if requested == "torch":
         return "torch", "the torch backend is selected"
     reason = opaque(x, *others)
     if reason:
@@ -106,7 +116,7 @@ def route(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = F
     for other in others:
         if other is not None and other.device != device:
             return "torch", f"the tensors are on both {device} and {other.device}"
-    if _requested == "triton" or (x.is_cuda and _requested == "auto"):
+    if requested == "triton" or (x.is_cuda and requested == "auto"):
         # Forced, Triton also takes CPU and meta tensors: its interpreter and offline compilation use them.
         if _HAS_TRITON and (x.is_cuda or x.is_cpu or x.is_meta):
             return "triton", None
@@ -116,18 +126,18 @@ def route(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = F
 
 def launch_bound(x: Tensor) -> bool:
     """Whether x is so small, for a GPU, that "auto" prefers torch's cheaper launches to dropout and chain kernels."""
-    return x.is_cuda and _requested == "auto" and not torch.compiler.is_compiling() and x.nbytes < _LAUNCH_BOUND_BYTES
+    return x.is_cuda and requested == "auto" and not torch.compiler.is_compiling() and x.nbytes < _LAUNCH_BOUND_BYTES
 
 
 def forced() -> bool:
     """Whether a kernel backend was asked for by name."""
-    return _requested in ("numba", "triton")
+    return requested in ("numba", "triton")
 
 
 def allow_reference(reason: str | None) -> None:
     """Call before falling back to torch: raises if a kernel backend is forced."""
     if forced():
-        raise BackendError(f"the {_requested} backend cannot run this call: {reason}")
+        raise BackendError(f"the {requested} backend cannot run this call: {reason}")
 
 
 def select(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = FLOATS) -> str:
@@ -140,4 +150,6 @@ def select(x: Tensor, *others: Tensor | None, dtypes: tuple[torch.dtype, ...] = 
 
 def draw_seed(x: Tensor) -> Tensor:
     """A Philox key from torch's generator for x's device. It stays on the device, so graph replays get fresh ones."""
-    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=x.device)
+    if x.is_cpu and not torch.compiler.is_compiling():  # the same number, sooner
+        return _empty_strided_cpu((1,), (1,), torch.int64).random_(_SEEDS)
+    return torch.randint(_SEEDS, (1,), dtype=torch.int64, device=x.device)

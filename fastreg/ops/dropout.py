@@ -2,18 +2,20 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastreg.ops import dispatch
-from fastreg.ops.layout import dense_strides, with_strides
+from fastreg.ops import dispatch, elementwise
+from fastreg.ops.elementwise import Launcher
+from fastreg.ops.layout import dense_strides
+from fastreg.ops.memo import remembered
 from fastreg_kernels.noise import terms
 
-_terms = functools.lru_cache(maxsize=256)(terms)
+_TINY = 1024  # elements
 
 
 def reference(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
@@ -23,52 +25,40 @@ def reference(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Ten
     if kind == "alpha_dropout":
         return F.alpha_dropout(x, amount, True, inplace)
     if kind == "gaussian_noise":
-        noise = torch.randn_like(x) * amount
-        return x.add_(noise) if inplace else x + noise
-    factors = 1 + torch.randn_like(x) * math.sqrt(amount / (1 - amount))
+        noise = torch.randn_like(x)
+        return x.add_(noise, alpha=amount) if inplace else torch.add(x, noise, alpha=amount)
+    factors = torch.randn_like(x).mul_(math.sqrt(amount / (1 - amount))).add_(1)
     return x.mul_(factors) if inplace else x * factors
 
 
-def _launch(x: Tensor, y: Tensor, seed: Tensor, kind: str, amount: float, linear: bool, backend: str) -> Tensor:
-    """Write the perturbed x into y. `linear` leaves out alpha dropout's shifts, which gives its gradient."""
-    if y.numel():
-        launcher = dispatch.kernels(backend, "dropout").perturb
-        kernel_kind = "dropout" if linear and kind == "alpha_dropout" else kind
-        launcher(kernel_kind, _terms(kind, amount), with_strides(x, y.stride()), y, seed)
-    return y
+def _launcher(strides: Sequence[int], kind: str, amount: float, linear: bool, backend: str, x: Tensor) -> Launcher:
+    """`linear` leaves out alpha dropout's shifts, which gives its gradient."""
+    kernel_kind = "dropout" if linear and kind == "alpha_dropout" else kind
+    prepare = functools.partial(dispatch.kernels(backend, "dropout").prepare, kernel_kind, terms(kind, amount))
+    return Launcher(backend, x, strides, prepare)
 
 
-def _allocate(x: Tensor, strides: Sequence[int], *_: Any) -> Tensor:
-    return x.new_empty_strided(x.shape, strides)
+def _run(x: Tensor, strides: Sequence[int], seed: Tensor, *settings: Any) -> Tensor:
+    return remembered(_launcher, (tuple(strides), *settings), (x,)).run(x, False, seed)
 
 
-def _run(x: Tensor, strides: Sequence[int], *settings: Any) -> Tensor:
-    return _launch(x, _allocate(x, strides), *settings)
-
-
-def gradient(grad: Tensor, strides: Sequence[int], seed: Tensor, kind: str, amount: float, backend: str) -> Tensor:
-    """The input's gradient, itself differentiable. `strides` are the output's: they say where each element's random
-    number lies in the stream."""
-    if kind == "gaussian_noise":
-        return grad
-    settings = (seed, kind, amount, True, backend)
-    if dispatch.opaque(grad):  # batched, dual or traced gradients: multiply by an explicit mask
-        return grad * perturb_op(torch.ones(grad.shape, dtype=grad.dtype, device=grad.device), strides, *settings)
-    return elementwise(Perturb, perturb_op, _launch, grad, strides, False, settings)
+def gradient(grad: Tensor, seed: Tensor, settings: tuple) -> Tensor:
+    """`settings` are a linear `_launcher`'s, with the output's strides: they place each element in the stream."""
+    return grad if settings[1] == "gaussian_noise" else elementwise.gradient(_OP, grad, (seed,), settings)
 
 
 class Perturb(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, strides: Sequence[int], inplace: bool, settings: tuple) -> Tensor:
-        ctx.strides, ctx.settings = strides, settings
-        if inplace:
+    def forward(ctx: Any, x: Tensor, call: tuple) -> Tensor:
+        launcher, overwrite, (seed,), settings = call
+        ctx.call = (seed, settings)
+        if overwrite:
             ctx.mark_dirty(x)
-        return _launch(x, x if inplace else _allocate(x, strides), *settings)
+        return launcher.run(x, overwrite, seed)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        seed, kind, amount, _, backend = ctx.settings
-        return gradient(grad, ctx.strides, seed, kind, amount, backend), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return gradient(grad, *ctx.call), None
 
 
 perturb_op = torch.library.custom_op(
@@ -77,7 +67,7 @@ perturb_op = torch.library.custom_op(
     mutates_args=(),
     schema="(Tensor x, SymInt[] strides, Tensor seed, str kind, float amount, bool linear, str backend) -> Tensor",
 )
-perturb_op.register_fake(_allocate)
+perturb_op.register_fake(elementwise.allocate)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -92,38 +82,49 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 perturb_op.register_autograd(_differentiate, setup_context=_save)
+_OP = elementwise.Op(_launcher, Perturb, perturb_op)
 
 
-def _writable(x: Tensor, strides: Sequence[int], tracked: bool) -> bool:
-    """Whether a kernel may overwrite x. Otherwise `copy_` does it, and refuses what torch refuses before writing."""
-    if tracked and (x.is_leaf or x._is_view()):
+def is_tiny(x: Tensor) -> bool:
+    """Whether "auto" has the kernel only draw, and torch multiply or add: its backward costs less than a Function's.
+
+    Halves are left out, as they would round the factors.
+    """
+    if dispatch.requested != "auto" or torch.compiler.is_compiling() or not (x.is_cpu and x.itemsize >= 4):
         return False
-    return x.stride() == strides and (not x.is_inference() or torch.is_inference_mode_enabled())
+    return x.requires_grad and torch.is_grad_enabled() and x.numel() <= _TINY
 
 
-def elementwise(
-    function: Any, op: Any, launch: Any, x: Tensor, strides: Sequence[int], inplace: bool, settings: tuple
-) -> Tensor:
-    """Run `launch(x, y, *settings)`: behind its op under compile, in its autograd Function if tracked, or else bare."""
-    if torch.compiler.is_compiling():
-        y = op(x, strides, *settings)
-        return x.copy_(y) if inplace else y
-    tracked = x.requires_grad and torch.is_grad_enabled()
-    overwrite = inplace and _writable(x, strides, tracked)
-    if tracked:
-        y = function.apply(x, strides, overwrite, settings)
-    elif overwrite:
-        y = launch(x, x, *settings)
-        torch.autograd.graph.increment_version(x)
-    else:
-        y = launch(x, x.new_empty_strided(x.shape, strides), *settings)
-    return x.copy_(y) if inplace and not overwrite else y
+def _select(x: Tensor) -> str:
+    backend = dispatch.select(x)
+    return "torch" if dispatch.launch_bound(x) else backend
+
+
+def factor_drawer(neutral: Tensor, kind: str, amount: float, backend: str) -> Callable[[], Tensor]:
+    """A function that perturbs these dense ones or zeros afresh at each call."""
+    launcher = _launcher(neutral.stride(), kind, amount, False, backend, neutral)
+    return lambda: launcher.run(neutral, False, dispatch.draw_seed(neutral))
+
+
+def _decide(kind: str, amount: float, inplace: bool, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """What perturbs tensors like x."""
+    if (backend := _select(x)) == "torch":
+        return lambda x: reference(x, kind, amount, inplace)
+    strides = dense_strides(x)
+    if is_tiny(x) and not inplace and kind != "alpha_dropout":
+        combine, identity = (torch.add, 0) if kind == "gaussian_noise" else (torch.mul, 1)
+        draw = factor_drawer(torch.full_like(x, identity), kind, amount, backend)
+        return lambda x: combine(x, draw())
+    launcher, settings = _launcher(strides, kind, amount, False, backend, x), (strides, kind, amount, True, backend)
+    return lambda x: elementwise.run(Perturb, launcher, x, inplace, (dispatch.draw_seed(x),), settings)
 
 
 def perturb(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
     """Apply one of `fastreg_kernels.noise`'s perturbations. The caller has checked `amount`."""
-    backend = dispatch.select(x)
-    if backend == "torch" or dispatch.launch_bound(x):
+    if not torch.compiler.is_compiling():
+        return remembered(_decide, (kind, amount, inplace), (x,))(x)
+    if (backend := _select(x)) == "torch":
         return reference(x, kind, amount, inplace)
-    settings = (dispatch.draw_seed(x), kind, amount, False, backend)
-    return elementwise(Perturb, perturb_op, _launch, x, dense_strides(x), inplace, settings)
+    seed = dispatch.draw_seed(x)
+    y = perturb_op(x, dense_strides(x), seed, kind, amount, False, backend)
+    return x.copy_(y) if inplace else y

@@ -1,7 +1,5 @@
 """Memory layouts: kernels work on dense tensors, laid out as torch would lay out the result."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -33,10 +31,3 @@ def is_standard(x: Tensor) -> bool:
 def dense_strides(x: Tensor) -> tuple[int, ...]:
     """The strides of an elementwise result of x: x's own if it is dense."""
     return x.stride() if x.is_contiguous() else torch.empty_like(x, device="meta").stride()
-
-
-def with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """x itself if it has these dense strides, or else a copy that has."""
-    if x.stride() == tuple(strides):
-        return x
-    return x.new_empty_strided(x.shape, strides).copy_(x)

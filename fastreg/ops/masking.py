@@ -5,23 +5,29 @@ The mask is a byte per decision, drawn once and kept for backward. It takes ever
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastreg.ops import dispatch
-from fastreg.ops.dropout import elementwise, perturb
-from fastreg.ops.layout import dense_strides, with_strides
+from fastreg.ops import dispatch, elementwise
+from fastreg.ops.dropout import factor_drawer, perturb
+from fastreg.ops.elementwise import Launch, Launcher
+from fastreg.ops.layout import dense_strides
+from fastreg.ops.memo import remembered
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import terms
 
 # Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch.
 _KERNEL_BYTES = 8 << 20
-# From this many decisions it still draws them with the dropout kernel, as torch's Bernoulli sampler is slow.
-_KERNEL_DECISIONS = 2048
+# The dropout kernel still draws the factors from this many decisions, as torch's Bernoulli sampler is slow, and for
+# eager calls on the CPU from this size.
+_DRAWN_DECISIONS, _DRAWN_BYTES = 2048, 1 << 19
+_KEPT_DECISIONS = 4096  # the most factors that are drawn from a remembered tensor of ones
+_NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
+_BLOCK_AXES = 4
 
 
 def _decision_shape(x: Tensor, axes: int) -> list[int]:
@@ -57,10 +63,21 @@ def _allocate_mask(seed: Tensor, size: int, *_: Any) -> Tensor:
     return seed.new_empty(size, dtype=torch.uint8)
 
 
-def _draw(seed: Tensor, size: int, p: float, backend: str) -> Tensor:
-    kept = _allocate_mask(seed, size)
-    dispatch.kernels(backend, "masking").draw(kept, terms("dropout", p).threshold, seed)
-    return kept
+def _drawer(size: int, p: float, backend: str, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from a seed on x's device to its mask."""
+    like = torch.empty(size, dtype=torch.uint8, device="meta")
+    allocate = dispatch.kernels(backend, "memory").allocator(like, x.device)
+    fill = dispatch.kernels(backend, "masking").prepare_draw(terms("dropout", p).threshold, like)
+
+    def draw(seed: Tensor) -> Tensor:
+        fill(kept := allocate(), seed)
+        return kept
+
+    return draw
+
+
+def _draw(seed: Tensor, *settings: Any) -> Tensor:
+    return remembered(_drawer, settings, (seed,))(seed)
 
 
 def _draw_blocks(
@@ -73,58 +90,58 @@ def _draw_blocks(
     return kept, launcher(kept.as_strided(shape, strides), block, threshold, seed)
 
 
-@functools.lru_cache(maxsize=1024)
-def _sharing(shape: Sequence[int], strides: Sequence[int], axes: int) -> Sharing | None:
+def _sharing(like: Tensor, axes: int) -> Sharing | None:
     """None unless the axes that share a decision are neighbours in memory."""
-    shared = [(stride, size) for stride, size in zip(strides[axes:], shape[axes:], strict=True) if size > 1]
+    shared = [(stride, size) for stride, size in zip(like.stride()[axes:], like.shape[axes:], strict=True) if size > 1]
     if not shared:
-        return Sharing(1, math.prod(shape))
-    repeat, inner = math.prod(shape[axes:]), min(shared)[0]
+        return Sharing(1, like.numel())
+    repeat, inner = math.prod(like.shape[axes:]), min(shared)[0]
     return Sharing(repeat, inner) if math.prod(max(shared)) == repeat * inner else None
 
 
-def _launch(x: Tensor, y: Tensor, kept: Tensor, survivors: Tensor | None, *settings: Any) -> Tensor:
-    """Write the masked x into y. `linear` leaves out alpha dropout's shifts, which gives its gradient."""
-    axes, kind, p, linear, backend = settings
-    strides = y.stride()
-    sharing = _sharing(y.shape, strides, axes)
-    if sharing is None:
-        return y.copy_(_launch(x, x.new_empty(x.shape), kept, survivors, *settings))
-    launcher = dispatch.kernels(backend, "masking").apply
-    launcher("dropout" if linear else kind, terms(kind, p), with_strides(x, strides), y, kept, survivors, sharing)
-    return y
+def _prepare(axes: int, kind: str, p: float, linear: bool, backend: str, like: Tensor) -> Launch:
+    """`linear` leaves out alpha dropout's shifts, which gives its gradient. Only DropBlock's mask takes four axes."""
+    if sharing := _sharing(like, axes):
+        prepare = dispatch.kernels(backend, "masking").prepare
+        return prepare("dropout" if linear else kind, terms(kind, p), sharing, like, axes == _BLOCK_AXES)
+    launch = _prepare(axes, kind, p, linear, backend, like.contiguous())
+
+    def rearranged(x: Tensor, y: Tensor, *mask: Tensor | None) -> None:
+        launch(contiguous := x.contiguous(), contiguous, *mask)
+        y.copy_(contiguous)
+
+    return rearranged
 
 
-def _allocate(x: Tensor, strides: Sequence[int], *_: Any) -> Tensor:
-    return x.new_empty_strided(x.shape, strides)
+def _launcher(
+    strides: Sequence[int], axes: int, kind: str, p: float, linear: bool, backend: str, x: Tensor
+) -> Launcher:
+    return Launcher(backend, x, strides, functools.partial(_prepare, axes, kind, p, linear, backend))
 
 
-def _run(x: Tensor, strides: Sequence[int], *mask_and_settings: Any) -> Tensor:
-    return _launch(x, _allocate(x, strides), *mask_and_settings)
+def _run(x: Tensor, strides: Sequence[int], kept: Tensor, survivors: Tensor | None, *settings: Any) -> Tensor:
+    return remembered(_launcher, (tuple(strides), *settings), (x,)).run(x, False, kept, survivors)
 
 
-def _save(ctx: Any, strides: Sequence[int], kept: Tensor, survivors: Tensor | None, *settings: Any) -> None:
-    axes, kind, p, _, backend = settings
-    ctx.strides, ctx.settings = strides, (axes, kind, p, True, backend)
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, ctx.strides, kept, survivors, axes, kind, p, _, backend = inputs
+    ctx.settings = (axes, kind, p, True, backend)
     ctx.save_for_backward(kept, survivors)
 
 
 class ApplyMask(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, strides: Sequence[int], inplace: bool, arguments: tuple) -> Tensor:
-        _save(ctx, strides, *arguments)
-        if inplace:
+    def forward(ctx: Any, x: Tensor, call: tuple) -> Tensor:
+        launcher, overwrite, mask, ctx.settings = call
+        ctx.save_for_backward(*mask)
+        if overwrite:
             ctx.mark_dirty(x)
-        return _launch(x, x if inplace else _allocate(x, strides), *arguments)
+        return launcher.run(x, overwrite, *mask)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         kept, survivors = ctx.saved_tensors
-        arguments = (kept.contiguous(), survivors, *ctx.settings)
-        if dispatch.opaque(grad):  # batched or dual gradients: multiply by explicit factors
-            ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
-            return grad * apply_op(ones, ctx.strides, *arguments), None, None, None
-        return _apply(grad, ctx.strides, False, *arguments), None, None, None
+        return elementwise.gradient(_OP, grad, (kept.contiguous(), survivors), ctx.settings), None
 
 
 def _register(name: str, body: Any, fake: Any, schema: str) -> Any:
@@ -143,35 +160,59 @@ draw_blocks_op = _register(
 apply_op = _register(
     "apply_mask",
     _run,
-    _allocate,
+    elementwise.allocate,
     "(Tensor x, SymInt[] strides, Tensor kept, Tensor? survivors, int axes, str kind, float p, bool linear, "
     "str backend) -> Tensor",
 )
 apply_op.register_autograd(
     lambda ctx, grad: (apply_op(grad, ctx.strides, *ctx.saved_tensors, *ctx.settings), *[None] * 8),
-    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs[1:]),
+    setup_context=_save,
 )
+_OP = elementwise.Op(_launcher, ApplyMask, apply_op)
 
 
-def _apply(x: Tensor, strides: Sequence[int], inplace: bool, *arguments: Any) -> Tensor:
-    return elementwise(ApplyMask, apply_op, _launch, x, strides, inplace, arguments)
+def _multiply(x: Tensor, factors: Tensor, inplace: bool) -> Tensor:
+    return x.mul_(factors) if inplace else x * factors
+
+
+def _torch_multiplies_faster(x: Tensor, axes: int) -> bool:
+    """On the CPU: if x is in cache, or a slice that the kernel would first copy, or has narrow rows."""
+    if math.prod(x.shape[:axes]) > _KEPT_DECISIONS:
+        return False
+    if x.nbytes < _KERNEL_BYTES or x.stride() != dense_strides(x):
+        return True
+    sharing = _sharing(x, axes)
+    return sharing is None or 1 < sharing.inner < _NARROW_ROW
+
+
+def _decide(axes: int, kind: str, p: float, inplace: bool, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """What drops the features of tensors like x."""
+    if (backend := dispatch.select(x)) == "torch" or x.numel() == 0:
+        return lambda x: features_reference(x, axes, kind, p, inplace)
+    if kind == "dropout" and x.is_cpu and not dispatch.forced() and _torch_multiplies_faster(x, axes):
+        factors = factor_drawer(x.new_ones(_decision_shape(x, axes)), kind, p, backend)
+        return lambda x: _multiply(x, factors(), inplace)
+    draw, strides = _drawer(math.prod(x.shape[:axes]), p, backend, x), dense_strides(x)
+    launcher, settings = _launcher(strides, axes, kind, p, False, backend, x), (strides, axes, kind, p, True, backend)
+    return lambda x: elementwise.run(ApplyMask, launcher, x, inplace, (draw(dispatch.draw_seed(x)), None), settings)
 
 
 def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = False) -> Tensor:
     """Dropout or alpha dropout with a decision for each index into x's first one or two axes."""
-    size = x.numel() * x.element_size()
+    compiling, size = torch.compiler.is_compiling(), x.numel() * x.element_size()
     # A traced size is not compared: that would tie an export to one side of the threshold.
-    if type(size) is int and not dispatch.exporting() and size < _KERNEL_BYTES and not dispatch.forced():
-        if kind != "dropout" or math.prod(x.shape[:axes]) < _KERNEL_DECISIONS:
+    comparable = type(size) is int and not (compiling and dispatch.exporting()) and not dispatch.forced()
+    if comparable and size < (_DRAWN_BYTES if x.is_cpu and not compiling else _KERNEL_BYTES):
+        if kind != "dropout" or math.prod(x.shape[:axes]) < _DRAWN_DECISIONS:
             return features_reference(x, axes, kind, p, inplace)
-        factors = perturb(x.new_ones(_decision_shape(x, axes)), kind, p)
-        return x.mul_(factors) if inplace else x * factors
-    backend = dispatch.select(x)
-    if backend == "torch" or x.numel() == 0:
+        return _multiply(x, perturb(x.new_ones(_decision_shape(x, axes)), kind, p), inplace)
+    if not compiling:
+        return remembered(_decide, (axes, kind, p, inplace), (x,))(x)
+    if (backend := dispatch.select(x)) == "torch" or x.numel() == 0:
         return features_reference(x, axes, kind, p, inplace)
-    draw = draw_op if torch.compiler.is_compiling() else _draw
-    kept = draw(dispatch.draw_seed(x), math.prod(x.shape[:axes]), p, backend)
-    return _apply(x, dense_strides(x), inplace, kept, None, axes, kind, p, False, backend)
+    kept = draw_op(dispatch.draw_seed(x), math.prod(x.shape[:axes]), p, backend)
+    y = apply_op(x, dense_strides(x), kept, None, axes, kind, p, False, backend)
+    return x.copy_(y) if inplace else y
 
 
 def drop_blocks(x: Tensor, p: float, block: int) -> Tensor:
@@ -179,6 +220,9 @@ def drop_blocks(x: Tensor, p: float, block: int) -> Tensor:
     backend = dispatch.select(x)
     if backend == "torch":
         return blocks_reference(x, p, block)
-    draw, strides = draw_blocks_op if torch.compiler.is_compiling() else _draw_blocks, dense_strides(x)
-    mask = draw(dispatch.draw_seed(x), x.shape, strides, p, block, backend)
-    return _apply(x, strides, False, *mask, 4, "dropout", p, False, backend)
+    compiling, strides = torch.compiler.is_compiling(), dense_strides(x)
+    mask = (draw_blocks_op if compiling else _draw_blocks)(dispatch.draw_seed(x), x.shape, strides, p, block, backend)
+    forward, backward = ((strides, _BLOCK_AXES, "dropout", p, linear, backend) for linear in (False, True))
+    if compiling:
+        return apply_op(x, strides, *mask, *forward[1:])
+    return elementwise.run(ApplyMask, remembered(_launcher, forward, (x,)), x, False, mask, backward)

@@ -1,10 +1,14 @@
-"""What a fused chain computes, and the tensors that both backends' `chain.forward` and `chain.backward` take.
+"""What a fused chain computes, and the tensors that both backends' launches take.
 
-Launchers check nothing and allocate only scratch space. No tensor is empty. Activations (x, residual, y, winners and
+`prepare_forward` and `prepare_backward` take a chain and example tensors, which may be on the meta device, and return a
+`Launch` for tensors of the same shapes, strides and dtypes.
+
+Launches check nothing and allocate only scratch space. No tensor is empty. Activations (x, residual, y, winners and
 their gradients) are dense in one layout, contiguous or channels last, and all but `winners` have one dtype. Vectors
 are contiguous, of x's dtype or float32. Steps compute in float32, or float64 for float64, and round once at the end.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -92,3 +96,6 @@ class Exchange(Protocol):
 
     def means(self, local: Tensor) -> Tensor:
         """From this process's [2, C] sums of g and g * (x - mean) to their means over the whole batch."""
+
+
+Launch = Callable[[tuple[Tensor | None, ...], Exchange | None], None]  # takes a Forward's or a Backward's fields

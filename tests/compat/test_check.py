@@ -44,10 +44,13 @@ def _raise(*_):
 )
 def test_a_faulty_kernel_fails_it(launcher, fault, capsys, monkeypatch):
     kernels = dispatch.kernels("numba", "chain")
-    real = getattr(kernels, launcher)
-    monkeypatch.setattr(
-        kernels, launcher, lambda chain, tensors, exchange: (real(chain, tensors, exchange), fault(tensors))
-    )
+    real = getattr(kernels, f"prepare_{launcher}")
+
+    def prepare(chain, like):
+        launch = real(chain, like)
+        return lambda tensors, exchange: (launch(tensors, exchange), fault(like._make(tensors)))
+
+    monkeypatch.setattr(kernels, f"prepare_{launcher}", prepare)
     status, output = check(capsys, "gaussian noise", "add > relu")
     assert status == 1 and output.count("FAILED") == 1 and "1 of 2 checks passed" in output
 

@@ -52,8 +52,9 @@ def test_new_shapes_and_rates_compile_nothing(monkeypatch):
         (nn.Sequential(*layers).double()(x).sum() + fastreg.penalty(x, p, p)).backward()
 
     with fastreg.backend("numba"):
-        run(2, 3, 4, 0.3)
-        monkeypatch.setattr(Kernel, "_prepare", lambda *_: pytest.fail("a new variant was needed"))
+        for shape in ((2, 3, 4), (64, 64, 2)):  # many small planes have a kernel of their own
+            run(*shape, 0.3)
+        monkeypatch.setattr(Kernel, "_build", lambda *_: pytest.fail("a new variant was needed"))
         for step in range(1, 60):
             run(step, 1 + step * 7 % 40, 1 + step % 17, step / 61)
 

@@ -1,11 +1,9 @@
-import types
-
 import pytest
 import torch
 
 import fastreg
-from fastreg.ops import dispatch
 from fastreg.ops.chain import reference
+from fastreg.ops.chain.launch import ForwardLauncher
 from fastreg.ops.dropout import perturb
 from tests.fusion.support import name_of
 
@@ -22,20 +20,13 @@ def _float64_on_numba():
 @pytest.fixture
 def launched(monkeypatch):
     """The chains whose forward kernels ran, such as "norm relu pool"."""
-    chains, real = [], dispatch.kernels
+    chains, real = [], ForwardLauncher.run
 
-    def kernels(backend, module):
-        launchers = real(backend, module)
-        if module != "chain":
-            return launchers
+    def run(launcher, *arguments):
+        chains.append(name_of(launcher.chain))
+        return real(launcher, *arguments)
 
-        def forward(chain, *rest):
-            chains.append(name_of(chain))
-            launchers.forward(chain, *rest)
-
-        return types.SimpleNamespace(forward=forward, backward=launchers.backward)
-
-    monkeypatch.setattr(dispatch, "kernels", kernels)
+    monkeypatch.setattr(ForwardLauncher, "run", run)
     return chains
 
 
@@ -44,10 +35,11 @@ def matched(monkeypatch):
     """Like `launched`, but each chain runs step by step: tests of matching alone need not compile a kernel for it."""
     chains = []
 
-    def run(chain, backend, x, residual, state, exchange=None):
+    def run(chain, prepared, x, residual, state, exchange=None):
         chains.append(name_of(chain))
         return reference.run(chain, x, residual, state, perturb)
 
-    monkeypatch.setattr("fastreg.fusion.layers.run_routed", run)
-    monkeypatch.setattr("fastreg.ops.chain.run_routed", run)
+    monkeypatch.setattr("fastreg.fusion.layers.run_prepared", run)
+    monkeypatch.setattr("fastreg.ops.chain.run_prepared", run)
+    monkeypatch.setattr("fastreg.ops.chain.ForwardLauncher", lambda *_: None)
     return chains

@@ -182,8 +182,8 @@ def test_compare_reports_agreement_time_and_memory(compile, launched):
 
 
 def test_compare_shows_a_disagreement(monkeypatch):
-    real = layers.run_routed
-    monkeypatch.setattr(layers, "run_routed", lambda *args: 1.5 * real(*args))
+    real = layers.run_prepared
+    monkeypatch.setattr(layers, "run_prepared", lambda *args: 1.5 * real(*args))
     with torch.no_grad():
         result = fastreg.compare(Block().stem, maps(), seconds=0)
     assert result.difference == {"outputs": pytest.approx(0.5)}

@@ -43,7 +43,7 @@ def torch_backward(
         return grad, None, None, None
     if saved.seed is not None:
         strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-        grad = dropout.gradient(grad, strides, saved.seed, chain.noise, chain.amount, backend)
+        grad = dropout.gradient(grad, saved.seed, (strides, chain.noise, chain.amount, True, backend))
 
     def joined(chain: Chain, x: Tensor, state: reference.NormState) -> Tensor:
         return sync.Normalise.apply(x, state.weight, state.bias, saved.stats, chain.eps, exchange)

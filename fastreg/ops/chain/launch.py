@@ -1,14 +1,12 @@
 """Lays out a chain's inputs, allocates its outputs and calls the backend."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastreg.ops import dispatch
-from fastreg.ops.chain.reference import NormState
-from fastreg.ops.layout import memory_format
 from fastreg_kernels.chain import Backward, Chain, Exchange, Forward
 
 Gradients = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -26,15 +24,9 @@ class Saved(NamedTuple):
     winners: Tensor | None
 
 
-def needed(chain: Chain, saved: Saved) -> Saved:
-    """Without the activations that backward can do without."""
-    if chain.winners_suffice():
-        return Saved(None, None, None, None, None, None, saved.winners)
-    return saved._replace(residual=None) if chain.residual and not chain.post else saved
-
-
-def _dense(tensor: Tensor | None, layout: torch.memory_format) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous(memory_format=layout)
+def needed(chain: Chain) -> tuple[bool, bool]:
+    """Whether backward reads x and the seed, and whether it reads the residual."""
+    return not chain.winners_suffice(), bool(chain.post)
 
 
 def allocate_forward(
@@ -47,24 +39,6 @@ def allocate_forward(
     shape = (*x.shape[:2], chain.pooled(x.shape[2]), chain.pooled(x.shape[3]))
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
     return y, stats, torch.empty_like(y, dtype=torch.uint8) if differentiable else None
-
-
-def launch_forward(
-    chain: Chain,
-    backend: str,
-    x: Tensor,
-    residual: Tensor | None,
-    state: NormState,
-    seed: Tensor | None,
-    differentiable: bool,
-    exchange: Exchange | None = None,
-    layout: torch.memory_format | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    layout = layout or memory_format(x)
-    outputs = allocate_forward(chain, x, layout, differentiable)
-    tensors = Forward(x.contiguous(memory_format=layout), _dense(residual, layout), *state, seed, *outputs)
-    dispatch.kernels(backend, "chain").forward(chain, tensors, exchange)
-    return outputs
 
 
 def allocate_backward(
@@ -80,29 +54,90 @@ def allocate_backward(
     )
 
 
-def launch_backward(
-    chain: Chain,
-    backend: str,
-    grad_y: Tensor,
-    saved: Saved,
-    shape: Sequence[int],
-    layout: torch.memory_format,
-    wanted: Sequence[bool],
-    exchange: Exchange | None = None,
-) -> Gradients:
-    grads = allocate_backward(grad_y, saved, shape, layout, wanted)
-    # Saved-tensor hooks may hand back any strides.
-    x, residual, weight, bias, seed, stats, winners = saved
-    tensors = Backward(
-        grad_y.contiguous(memory_format=layout),
-        _dense(x, layout),
-        _dense(residual, layout),
-        _dense(weight, torch.contiguous_format),
-        _dense(bias, torch.contiguous_format),
-        seed,
-        _dense(stats, torch.contiguous_format),
-        _dense(winners, layout),
-        *grads,
-    )
-    dispatch.kernels(backend, "chain").backward(chain, tensors, exchange)
-    return grads
+def _example(tensor: Tensor | None, layout: torch.memory_format) -> Any:
+    """A tensor without values, laid out as the kernel gets this one."""
+    if tensor is None:
+        return None
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", memory_format=layout)
+
+
+def _absent() -> None:
+    return None
+
+
+def _allocators(backend: str, device: torch.device, examples: Sequence[Tensor | None]) -> list[Callable[[], Any]]:
+    allocator = dispatch.kernels(backend, "memory").allocator
+    return [_absent if like is None else allocator(like, device) for like in examples]
+
+
+def _arranger(tensors: Sequence[Tensor | None], layouts: Sequence[torch.memory_format]) -> Callable[..., Any] | None:
+    """What makes tensors like these dense, each in its layout. None if they are."""
+    pairs = zip(tensors, layouts, strict=True)
+    if all(t is None or t.is_contiguous(memory_format=layout) for t, layout in pairs):
+        return None
+    return lambda *others: [
+        None if t is None else t.contiguous(memory_format=layout) for t, layout in zip(others, layouts, strict=True)
+    ]
+
+
+class ForwardLauncher:
+    """Runs a chain on tensors like the given ones."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        backend: str,
+        layout: torch.memory_format,
+        differentiable: bool,
+        x: Tensor,
+        residual: Tensor | None,
+        *state: Tensor | None,
+    ) -> None:
+        self.chain, self.backend, self.layout, self.shape = chain, backend, layout, x.shape
+        self.differentiable, self.needed = differentiable, needed(chain)
+        like = _example(x, layout)
+        outputs = allocate_forward(chain, like, layout, differentiable)
+        seed = like.new_empty(1, dtype=torch.int64) if chain.noise else None
+        examples = Forward._make((like, _example(residual, layout), *state, seed, *outputs))
+        self._launch = dispatch.kernels(backend, "chain").prepare_forward(chain, examples)
+        self._allocators = _allocators(backend, x.device, outputs)
+        self._arrange = _arranger((x, residual), (layout, layout))
+
+    def run(
+        self, x: Tensor, residual: Tensor | None, state: tuple, seed: Tensor | None, exchange: Exchange | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output, the statistics and the winners."""
+        if self._arrange:
+            x, residual = self._arrange(x, residual)
+        new_y, new_stats, new_winners = self._allocators
+        outputs = (new_y(), new_stats(), new_winners())
+        self._launch((x, residual, *state, seed, *outputs), exchange)
+        return outputs
+
+
+class BackwardLauncher:
+    """Runs a chain's backward pass on tensors like the given ones: the output's gradient, then a `Saved`'s."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        backend: str,
+        shape: Sequence[int],
+        layout: torch.memory_format,
+        wanted: Sequence[bool],
+        grad_y: Tensor,
+        *saved: Tensor | None,
+    ) -> None:
+        # Saved-tensor hooks may hand back any strides.
+        layouts = (layout, layout, layout, *[torch.contiguous_format] * 4, layout)
+        inputs = list(map(_example, (grad_y, *saved), layouts))
+        grads = allocate_backward(inputs[0], Saved(*inputs[1:]), shape, layout, wanted)
+        self._launch = dispatch.kernels(backend, "chain").prepare_backward(chain, Backward._make((*inputs, *grads)))
+        self._allocators = _allocators(backend, grad_y.device, grads)
+        self._arrange = _arranger((grad_y, *saved), layouts)
+
+    def run(self, inputs: Sequence[Tensor | None], exchange: Exchange | None = None) -> Gradients:
+        new_x, new_residual, new_weight, new_bias = self._allocators
+        grads = (new_x(), new_residual(), new_weight(), new_bias())
+        self._launch((*(self._arrange(*inputs) if self._arrange else inputs), *grads), exchange)
+        return grads

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from fastreg.ops.chain.backward import torch_backward
-from fastreg.ops.chain.launch import Saved, allocate_backward, allocate_forward, launch_backward, launch_forward, needed
+from fastreg.ops.chain.launch import (
+    BackwardLauncher,
+    ForwardLauncher,
+    Saved,
+    allocate_backward,
+    allocate_forward,
+    needed,
+)
 from fastreg.ops.chain.reference import NormState, update_running
 from fastreg.ops.layout import memory_format
+from fastreg.ops.memo import remembered
 from fastreg_kernels.chain import Chain
 
 _SCHEMA_TYPES = {str: "str", bool: "bool", int: "int", float: "float"}
@@ -42,7 +50,8 @@ def _forward(launch: bool, *arguments: Any) -> Sequence[Tensor | None]:
     if not launch:
         return allocate_forward(Chain(*fields), x, layout, True)
     state = NormState(weight, bias, mean, var)
-    return launch_forward(Chain(*fields), backend, x, residual, state, seed, True, layout=layout)
+    launcher = remembered(ForwardLauncher, (Chain(*fields), backend, layout, True), (x, residual, *state))
+    return launcher.run(x, residual, state, seed)
 
 
 def _backward(launch: bool, grad_y: Tensor, *arguments: Any) -> Sequence[Tensor | None]:
@@ -50,7 +59,8 @@ def _backward(launch: bool, grad_y: Tensor, *arguments: Any) -> Sequence[Tensor 
     shape, layout, wanted, backend, *fields = arguments[len(saved) :]
     if not launch:
         return allocate_backward(grad_y, saved, shape, layout, wanted)
-    return launch_backward(Chain(*fields), backend, grad_y, saved, shape, layout, wanted)
+    settings, inputs = (Chain(*fields), backend, tuple(shape), layout, tuple(wanted)), (grad_y, *saved)
+    return remembered(BackwardLauncher, settings, inputs).run(inputs)
 
 
 chain_op = _register("chain", _FORWARD_SCHEMA, _forward)
@@ -63,10 +73,10 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> Non
     ctx.wanted = [t is not None and t.requires_grad for t in (residual, weight, bias)]
     _, stats, winners = output
     ctx.mark_non_differentiable(stats, winners)
-    kept = Saved(
-        x, residual, weight, bias, seed, stats if ctx.chain.norm else None, winners if ctx.chain.window else None
-    )
-    ctx.save_for_backward(*needed(ctx.chain, kept))
+    reads_x, reads_residual = needed(ctx.chain)
+    x, seed = (x, seed) if reads_x else (None, None)
+    outputs = (stats if ctx.chain.norm else None, winners if ctx.chain.window else None)
+    ctx.save_for_backward(x, residual if reads_residual else None, weight, bias, seed, *outputs)
 
 
 def _only(wanted: Sequence[bool], grad_x: Tensor | None, *rest: Tensor | None) -> list[Tensor | None]:

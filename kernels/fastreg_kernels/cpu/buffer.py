@@ -10,6 +10,7 @@ from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
 
 STREAMED_BYTES = 8 << 20  # from here an input and its output overflow a thread's share of the last cache
+_LINE_BYTES = 64
 
 _STORED = {
     torch.float64: F64,
@@ -24,12 +25,16 @@ _STORED = {
 _LOADED = _STORED | {torch.float16: F32, torch.bfloat16: F32, torch.uint8: I32, torch.bool: I32}
 
 
+def _is_full(mask: Value) -> Value:
+    return mask.view(ir.IntType(mask.lanes)) == -1
+
+
 def _branch_on_full(mask: Value, full: Callable[[], Any], partial: Callable[[], Any]) -> Any:
     """Masked accesses are slow without AVX-512, so take the plain one when no lane is masked."""
     if target.HAS_MASKS:
         return partial()
     builder, outcomes = simd.builder, []
-    with builder.if_else((mask.view(ir.IntType(mask.lanes)) == -1).ir, likely=True) as branches:
+    with builder.if_else(_is_full(mask).ir, likely=True) as branches:
         for branch, access in zip(branches, (full, partial), strict=True):
             with branch:
                 outcomes.append((access(), builder.block))
@@ -93,7 +98,9 @@ class Buffer:
         return self._decode(_branch_on_full(mask, plain, lambda: simd.call_llvm(name, kind, arguments)))
 
     def store(self, index: Any, value: Value, mask: Value | None = None) -> None:
-        raw = self._encode(value)
+        self._store_encoded(index, self._encode(value), mask)
+
+    def _store_encoded(self, index: Any, raw: ir.Value, mask: Value | None) -> None:
         pointer = self._pointer(index, raw.type)
 
         def plain() -> ir.Value:
@@ -105,11 +112,23 @@ class Buffer:
         name, arguments = f"masked.store.{simd.type_suffix(raw.type)}.p0", [raw, pointer, I32(1), mask.ir]
         _branch_on_full(mask, plain, lambda: simd.call_llvm(name, ir.VoidType(), arguments))
 
-    def stream(self, index: Any, value: Value) -> None:
-        """Store an aligned vector past the caches, without first reading its line. End with `finish_streaming`."""
-        raw = self._encode(value)
-        store = simd.builder.store(raw, self._pointer(index, raw.type), align=raw.type.count * self.dtype.itemsize)
-        store.set_metadata("nontemporal", simd.builder.module.add_metadata([I32(1)]))
+    def write(self, index: Any, value: Value, streams: Value, mask: Value | None = None) -> None:
+        """Store into an output. If `streams`, a whole and aligned vector goes past the caches, which saves reading its
+        line first. End with `finish_streaming`."""
+        builder, raw = simd.builder, self._encode(value)
+        pointer, alignment = self._pointer(index, raw.type), min(raw.type.count * self.dtype.itemsize, _LINE_BYTES)
+        checked, streamed, cached, done = (builder.append_basic_block() for _ in range(4))
+        builder.cbranch((streams != 0).ir, checked, cached)
+        builder.position_at_end(checked)
+        fits = Value(builder.ptrtoint(pointer, I64)) & (alignment - 1) == 0
+        builder.cbranch((fits if mask is None else fits & _is_full(mask)).ir, streamed, cached)
+        builder.position_at_end(streamed)
+        builder.store(raw, pointer, align=alignment).set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+        builder.branch(done)
+        builder.position_at_end(cached)
+        self._store_encoded(index, raw, mask)
+        builder.branch(done)
+        builder.position_at_end(done)
 
     def gather(self, indices: Value, mask: Value | None = None) -> Value:
         """Load each lane from its own index."""

@@ -1,15 +1,16 @@
 """Elementwise dropout and noise: the random numbers are made and applied in registers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastreg_kernels.cpu import philox
-from fastreg_kernels.cpu.buffer import Buffer
-from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.buffer import STREAMED_BYTES, Buffer, finish_streaming
+from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.philox import MASK_SPAN, NORMAL_SPAN
-from fastreg_kernels.cpu.runtime import Body, kernel
+from fastreg_kernels.cpu.runtime import Body, Kernel, Step, kernel
 from fastreg_kernels.cpu.simd import BOOL, I16, LANES, Value, first_lanes, fma, shuffle, splat, where
 from fastreg_kernels.cpu.staging import staged
 from fastreg_kernels.noise import MASKED, Terms
@@ -40,10 +41,11 @@ def _perturb(kind: str) -> Body:
         for k, random in enumerate(randoms):
             i = start + k * LANES
             mask = first_lanes(a.size - i) if ragged else None
-            a.y.store(i, perturbed(kind, a.terms, a.x.load(i, mask), random), mask)
+            a.y.write(i, perturbed(kind, a.terms, a.x.load(i, mask), random), a.streams, mask)
 
     whole = staged(lambda a, seed, start: span(a, seed, start, False))
     last = staged(lambda a, seed, start: span(a, seed, start, True))
+    finish = staged(finish_streaming)
 
     def body(begin: int, end: int, a: Any) -> None:
         seed, wholes = a.seed[0], a.size // MASK_SPAN
@@ -51,16 +53,26 @@ def _perturb(kind: str) -> Body:
             whole(a, seed, task * MASK_SPAN)
         if end > wholes:
             last(a, seed, wholes * MASK_SPAN)
+        finish()
 
     return body
 
 
-def perturb(kind: str, terms: Terms, x: Tensor, y: Tensor, seed: Tensor) -> None:
-    """Write the perturbed x into y. They are dense with equal strides, and may be one tensor."""
-    if y is not x:
-        prefer_huge_pages(y)
-    size = x.numel()
-    _perturb(kind).bind(x=x, y=y, seed=seed, terms=terms, size=size).run(-(-size // MASK_SPAN), _GRAIN)
+def elementwise_launch(kernel: Kernel, step: Step, like: Tensor, **arguments: Any) -> Callable[..., None]:
+    """A function (x, y, *other tensors). A large y is streamed, unless it is x, whose lines have just been read."""
+    cached = kernel.bind(x=like, y=like, streams=0, **arguments).reusable(step)
+    if like.nbytes < STREAMED_BYTES:
+        return cached
+    streamed = kernel.bind(x=like, y=like, streams=1, **arguments).reusable(step)
+    return lambda x, y, *others: (cached if y is x else streamed)(x, y, *others)
+
+
+def prepare(kind: str, terms: Terms, like: Tensor) -> Callable[[Tensor, Tensor, Tensor], None]:
+    """A function (x, y, seed) that writes the perturbed x into y. Both are dense like `like`, and may be one tensor."""
+    size = like.numel()
+    return elementwise_launch(
+        _perturb(kind), Step(-(-size // MASK_SPAN), _GRAIN), like, seed=placeholder(torch.int64), terms=terms, size=size
+    )
 
 
 # A chain visits elements out of order, so it reads its mask from a transient bitmap: one span per int64.
@@ -85,11 +97,22 @@ def _fill_bitmap() -> Body:
     return body
 
 
-def mask_bitmap(size: int, threshold: int, seed: Tensor) -> Tensor:
+def prepare_bitmap(size: int, threshold: int) -> Callable[[Tensor], Tensor]:
+    """A function from a seed to its bitmap."""
     spans = -(-size // MASK_SPAN)
-    bitmap = seed.new_empty(spans + 2 * _MARGIN)
-    _fill_bitmap().bind(bitmap=bitmap, seed=seed, threshold=threshold).run(spans, _GRAIN)
-    return bitmap
+    like = placeholder(torch.int64, spans + 2 * _MARGIN)
+    allocate = allocator(like)
+    fill = (
+        _fill_bitmap()
+        .bind(bitmap=like, seed=placeholder(torch.int64), threshold=threshold)
+        .reusable(Step(spans, _GRAIN))
+    )
+
+    def draw(seed: Tensor) -> Tensor:
+        fill(bitmap := allocate(), seed)
+        return bitmap
+
+    return draw
 
 
 def kept_at(bitmap: Buffer, position: Value) -> Value:

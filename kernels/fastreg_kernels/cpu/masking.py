@@ -1,15 +1,17 @@
 """Draws and applies the shared masks of `fastreg_kernels.masking`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastreg_kernels.cpu import philox
-from fastreg_kernels.cpu.buffer import STREAMED_BYTES, finish_streaming
-from fastreg_kernels.cpu.dropout import perturbed
-from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.buffer import finish_streaming
+from fastreg_kernels.cpu.dropout import elementwise_launch, perturbed
+from fastreg_kernels.cpu.memory import placeholder, prefer_huge_pages
 from fastreg_kernels.cpu.philox import MASK_SPAN
-from fastreg_kernels.cpu.runtime import Body, kernel
+from fastreg_kernels.cpu.runtime import Body, Step, kernel
 from fastreg_kernels.cpu.simd import (
     BOOL,
     F64,
@@ -56,9 +58,11 @@ def _draw() -> Body:
     return body
 
 
-def draw(kept: Tensor, threshold: int, seed: Tensor) -> None:
-    size = kept.numel()
-    _draw().bind(kept=kept, seed=seed, threshold=threshold, size=size).run(-(-size // MASK_SPAN), _GRAIN // MASK_SPAN)
+def prepare_draw(threshold: int, like: Tensor) -> Callable[[Tensor, Tensor], None]:
+    """A function (kept, seed) that fills a mask like `like`."""
+    size = like.numel()
+    launch = _draw().bind(kept=like, seed=placeholder(torch.int64), threshold=threshold, size=size)
+    return launch.reusable(Step(-(-size // MASK_SPAN), _GRAIN // MASK_SPAN))
 
 
 @kernel
@@ -109,7 +113,7 @@ def draw_blocks(kept: Tensor, block: int, threshold: int, seed: Tensor) -> Tenso
 
 
 @kernel
-def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
+def _apply(kind: str, by_runs: bool) -> Body:
     @staged
     def final_scale(a: Any) -> Value:
         return a.terms.scale if a.survivors is None else a.size.to(F64) / maximum(a.survivors[0], 1)
@@ -150,7 +154,7 @@ def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
     @staged
     def whole(a: Any, scale: Value, kept: Value, i: Value) -> None:
         a.x.prefetch(i + _AHEAD)
-        (a.y.stream if streaming else a.y.store)(i, masked(a, scale, kept, i))
+        a.y.write(i, masked(a, scale, kept, i), a.streams)
 
     @staged
     def last(a: Any, scale: Value, kept: Value, i: Value) -> None:
@@ -161,12 +165,16 @@ def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
 
     # Vectors stay aligned whatever the segments' length, so one may take its decisions from several.
     def body(begin: int, end: int, a: Any) -> None:
-        scale, place = final_scale(a), locate(a, begin * _TASK)
-        for i in range(begin * _TASK, min(end * _TASK, a.size), LANES):
+        i, stop = begin * _TASK, min(end * _TASK, a.size)
+        scale, place = final_scale(a), locate(a, i)
+        while i < stop:
             if place[0] == i:
                 place = following(a, place)
             if i + LANES <= place[0]:
-                whole(a, scale, inside(a, i, place), i)
+                kept, reach = inside(a, i, place), min(place[0] - LANES + 1, stop)
+                while i < reach:
+                    whole(a, scale, kept if by_runs else inside(a, i, place), i)
+                    i += LANES
                 continue
             kept = opening(a, i, place)
             while place[0] < min(i + LANES, a.size):
@@ -176,19 +184,24 @@ def _apply(kind: str, by_runs: bool, streaming: bool) -> Body:
                 whole(a, scale, kept, i)
             else:
                 last(a, scale, kept, i)
+            i += LANES
         finish()
 
     return body
 
 
-def apply(
-    kind: str, terms: Terms, x: Tensor, y: Tensor, kept: Tensor, survivors: Tensor | None, sharing: Sharing
-) -> None:
-    """Write the masked x into y, which has its dense strides or is x. With `survivors`, scale by size / survivors."""
-    if y is not x:
-        prefer_huge_pages(y)
-    size = x.numel()
-    streaming = y is not x and y.nbytes >= STREAMED_BYTES and y.data_ptr() % (LANES * y.itemsize) == 0
-    _apply(kind, sharing.by_runs, streaming).bind(
-        x=x, y=y, kept=kept, survivors=survivors, terms=terms, size=size, segment=sharing.segment, repeat=sharing.repeat
-    ).run(-(-size // _TASK), _GRAIN // _TASK)
+def prepare(kind: str, terms: Terms, sharing: Sharing, like: Tensor, counted: bool) -> Callable[..., None]:
+    """A function (x, y, kept, survivors) that writes the masked x into y. Both are dense like `like`, and may be one
+    tensor. If `counted`, it scales by size / survivors."""
+    size = like.numel()
+    return elementwise_launch(
+        _apply(kind, sharing.by_runs),
+        Step(-(-size // _TASK), _GRAIN // _TASK),
+        like,
+        kept=placeholder(torch.uint8),
+        survivors=placeholder(torch.int64) if counted else None,
+        terms=terms,
+        size=size,
+        segment=sharing.segment,
+        repeat=sharing.repeat,
+    )

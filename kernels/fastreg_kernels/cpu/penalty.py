@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastreg_kernels.cpu.buffer import Buffer
-from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.memory import prefer_huge_pages
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, fma, maximum, minimum, splat, where
 from fastreg_kernels.cpu.simd import total as add_lanes

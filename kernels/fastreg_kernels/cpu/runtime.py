@@ -42,18 +42,46 @@ Body = Callable[[int, int, Any], None]
 class Code(NamedTuple):
     address: int
     engine: Any  # owns the memory at the address
-    pack: Callable[..., bytes]
+    pack_pointers: Callable[..., bytes]
+    pack_numbers: Callable[..., bytes]
+
+
+class Step(NamedTuple):
+    """Tasks to share between threads, at least `grain` each. The kernel sees `stage` as `a.stage`."""
+
+    tasks: int
+    grain: int = 1
+    stage: int = 0
 
 
 class Launch(NamedTuple):
-    """A compiled kernel with its arguments. The caller keeps the tensors alive."""
+    """A compiled kernel with its arguments. It does not keep the tensors alive."""
 
     code: Code
-    values: list[int | float]
+    pointers: list[int]
+    numbers: dict[str, Any]
 
-    def run(self, tasks: int, grain: int = 1, stage: int = 0) -> None:
-        """Share tasks between threads, at least `grain` each. The kernel sees `stage` as `a.stage`."""
-        parallel_for(tasks, grain, self.code.address, self.code.pack(stage, *self.values))
+    def _packed_numbers(self, stage: int) -> bytes:
+        flat: list[int | float] = []
+        for number in self.numbers.values():
+            flat += number if isinstance(number, tuple) else (number,)
+        return self.code.pack_numbers(stage, *flat)
+
+    def run(self, tasks: int, grain: int = 1) -> None:
+        arguments = self.code.pack_pointers(*self.pointers) + self._packed_numbers(0)
+        parallel_for(tasks, grain, self.code.address, arguments)
+
+    def reusable(self, *steps: Step) -> Callable[..., None]:
+        """A function that takes these steps on other tensors: the bound ones' dtypes and Nones, in their order."""
+        address, pack = self.code.address, self.code.pack_pointers
+        packed = [(tasks, grain, self._packed_numbers(stage)) for tasks, grain, stage in steps]
+
+        def launch(*tensors: Tensor | None) -> None:
+            pointers = pack(*[tensor.data_ptr() for tensor in tensors if tensor is not None])
+            for tasks, grain, numbers in packed:
+                parallel_for(tasks, grain, address, pointers + numbers)
+
+        return launch
 
 
 def _compile(body: Body, layout: Layout) -> bytes:
@@ -84,29 +112,28 @@ class Kernel:
         self.variants: dict[tuple[Any, ...], Code] = {}
 
     def bind(self, **arguments: Any) -> Launch:
-        kinds: list[Any] = []
-        values: list[int | float] = []
-        for argument in arguments.values():
+        tensors: list[tuple[str, Any]] = []
+        pointers, numbers = [], {}
+        for name, argument in arguments.items():
             if argument is None:
-                kinds.append(None)
+                tensors.append((name, None))
             elif isinstance(argument, Tensor):
-                kinds.append(argument.dtype)
-                values.append(argument.data_ptr())
+                tensors.append((name, argument.dtype))
+                pointers.append(argument.data_ptr())
             else:
-                kinds.append(type(argument))
-                values += argument if isinstance(argument, tuple) else (argument,)
-        key = (*arguments, *kinds)
+                numbers[name] = argument
+        key = (*tensors, *numbers, *map(type, numbers.values()))
         variant = self.variants.get(key)
         if variant is None:  # threads that race here all keep the first one's code
-            variant = self.variants.setdefault(
-                key, self._prepare((("stage", int), *zip(arguments, kinds, strict=True)))
-            )
-        return Launch(variant, values)
+            kinds = (("stage", int), *((name, type(number)) for name, number in numbers.items()))
+            variant = self.variants.setdefault(key, self._build(tuple(tensors), kinds))
+        return Launch(variant, pointers, numbers)
 
-    def _prepare(self, layout: Layout) -> Code:
+    def _build(self, tensors: Layout, numbers: Layout) -> Code:
+        layout = tensors + numbers
         variant = repr((self.build.__name__, self.choices, layout))
         compiled = cache.fetch(self.build.__module__, variant, lambda: _compile(self.build(*self.choices), layout))
-        return Code(*_load(compiled), struct.Struct(slot_format(layout)).pack)
+        return Code(*_load(compiled), *(struct.Struct(slot_format(part)).pack for part in (tensors, numbers)))
 
 
 def kernel(build: Callable[..., Body]) -> Callable[..., Kernel]:

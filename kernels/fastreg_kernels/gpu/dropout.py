@@ -1,5 +1,7 @@
 """Elementwise dropout and noise."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import triton.language as tl
@@ -107,3 +109,7 @@ def perturb(kind: str, terms: Terms, x: Tensor, y: Tensor, seed: Tensor) -> None
         VECTOR=vector,
         WIDE=count >= NARROW_LIMIT,
     )
+
+
+def prepare(kind: str, terms: Terms, like: Tensor) -> Callable[[Tensor, Tensor, Tensor], None]:
+    return functools.partial(perturb, kind, terms)

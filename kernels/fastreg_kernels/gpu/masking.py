@@ -1,6 +1,8 @@
 """Draws and applies the shared masks of `fastreg_kernels.masking`."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import triton.language as tl
 from torch import Tensor
@@ -42,8 +44,12 @@ def fastreg_draw_mask(
     tl.store(kept + offsets, philox.kept(tl.load(seed), offsets, threshold).to(tl.uint8), offsets < size)
 
 
-def draw(kept: Tensor, threshold: int, seed: Tensor) -> None:
+def _draw(threshold: int, kept: Tensor, seed: Tensor) -> None:
     fastreg_draw_mask(-(-kept.numel() // _TILE), (kept, seed), (kept.numel(), threshold), TILE=_TILE)
+
+
+def prepare_draw(threshold: int, like: Tensor) -> Callable[[Tensor, Tensor], None]:
+    return functools.partial(_draw, threshold)
 
 
 @Kernel
@@ -180,8 +186,8 @@ def fastreg_apply_mask(
         _mask_vectors(x, y, kept, vectors * VECTOR, tail < size, sharing, noise, KIND, SHARED, VECTOR)
 
 
-def apply(
-    kind: str, terms: Terms, x: Tensor, y: Tensor, kept: Tensor, survivors: Tensor | None, sharing: Sharing
+def _apply(
+    kind: str, terms: Terms, sharing: Sharing, x: Tensor, y: Tensor, kept: Tensor, survivors: Tensor | None
 ) -> None:
     """Write the masked x into y, which has its dense strides or is x. With `survivors`, scale by size / survivors."""
     settings, count, vector = tuning.current, x.numel(), VECTOR_BYTES // x.element_size()
@@ -199,3 +205,7 @@ def apply(
         VECTOR=vector,
         WIDE=count >= NARROW_LIMIT,
     )
+
+
+def prepare(kind: str, terms: Terms, sharing: Sharing, like: Tensor, counted: bool) -> Callable[..., None]:
+    return functools.partial(_apply, kind, terms, sharing)

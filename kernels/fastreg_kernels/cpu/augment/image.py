@@ -14,7 +14,7 @@ from fastreg_kernels.cpu.augment import colour, geometry, taps
 from fastreg_kernels.cpu.augment.colour import Planes
 from fastreg_kernels.cpu.augment.geometry import TILE, Tile
 from fastreg_kernels.cpu.buffer import Buffer
-from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.memory import prefer_huge_pages
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import F32, F64, LANES, Value, fma, where
 from fastreg_kernels.cpu.staging import staged

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fastreg_kernels.cpu.augment.geometry import clamp
-from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.memory import prefer_huge_pages
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import I64, LANES, Value, call, first_lanes, fma, splat
 from fastreg_kernels.cpu.staging import staged

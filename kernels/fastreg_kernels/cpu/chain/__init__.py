@@ -1,21 +1,27 @@
 """Launchers of the fused chain. `fastreg_kernels.chain` describes their arguments."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastreg_kernels.chain import Backward, Chain, Exchange, Forward
+from fastreg_kernels.chain import Backward, Chain, Exchange, Forward, Launch
+from fastreg_kernels.cpu import runtime
 from fastreg_kernels.cpu.chain.backward_kernel import backward_kernel
 from fastreg_kernels.cpu.chain.forward_kernel import forward_kernel
-from fastreg_kernels.cpu.chain.plan import Plan, make_plan
+from fastreg_kernels.cpu.chain.plan import PLANES, Plan, choose_walk, make_plan
 from fastreg_kernels.cpu.chain.pooling import is_narrow
-from fastreg_kernels.cpu.chain.stages import APPLY, FINISH, REDUCE, run_stages
-from fastreg_kernels.cpu.dropout import mask_bitmap
-from fastreg_kernels.cpu.pages import prefer_huge_pages
+from fastreg_kernels.cpu.chain.stages import APPLY, FINISH, REDUCE, schedule
+from fastreg_kernels.cpu.dropout import prepare_bitmap
+from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.noise import MASKED, terms
 
 _STRUCTURE = Chain._fields.index("ceil_mode")  # the fields before it are compiled in
+_RENAMED = {"y": "out", "grad_x": "out", "seed": "random"}  # as the kernels of both directions know them
+_FORWARD_NAMES, _BACKWARD_NAMES = ([_RENAMED.get(name, name) for name in t._fields] for t in (Forward, Backward))
+_FORWARD_SEED, _BACKWARD_SEED = Forward._fields.index("seed"), Backward._fields.index("seed")
 
 
 class Numbers(NamedTuple):
@@ -28,108 +34,94 @@ class Numbers(NamedTuple):
 
 def _plan(chain: Chain, x: Tensor, y: Tensor) -> tuple[Plan, tuple]:
     """The plan, and the kernels' compile-time choices."""
-    structure = chain[:_STRUCTURE]
-    if not chain.norm and not chain.window:  # channels do not matter
-        return make_plan((1, 1, x.numel()), True, None, x.itemsize), (structure, True, False)
-    shape = x.shape
-    planar = x.is_contiguous() and x.numel() > shape[0] * shape[1]
-    if not chain.window:
-        return make_plan(shape, planar, None, x.itemsize), (structure, planar, False)
-    return make_plan(shape, planar, y.shape, x.itemsize), (structure, planar, planar and is_narrow(chain, shape[3]))
+    shape = x.shape if chain.norm or chain.window else torch.Size((1, 1, x.numel()))  # channels do not matter
+    walk = choose_walk(shape, x.is_contiguous(), chain.window > 0) if chain.norm or chain.window else PLANES
+    plan = make_plan(shape, walk, y.shape if chain.window else None, x.itemsize, 1 + (chain.norm == "batch"))
+    return plan, (chain[:_STRUCTURE], walk, walk == PLANES and chain.window > 0 and is_narrow(chain, shape[3]))
 
 
-def _random(chain: Chain, seed: Tensor | None, size: int) -> dict[str, Any]:
-    if not chain.noise:
-        return {}
-    numbers = terms(chain.noise, chain.amount)
-    if seed is not None and chain.noise in MASKED:
-        return {"terms": numbers, "random": mask_bitmap(size, numbers.threshold, seed)}
-    return {"terms": numbers, "random": seed}
+def _random(chain: Chain, seed: Tensor | None, size: int) -> Callable[[Tensor], Tensor] | None:
+    """What makes the kernel's `random` from the seed, if that is not the seed itself."""
+    if seed is None or chain.noise not in MASKED:
+        return None
+    return prepare_bitmap(size, terms(chain.noise, chain.amount).threshold)
 
 
-def _partials(plan: Plan, like: Tensor) -> Tensor:
-    return like.new_empty((2 * plan.splits, plan.channels), dtype=torch.float64)
+def _partials(plan: Plan) -> Tensor:
+    return placeholder(torch.float64, 2 * plan.splits, plan.channels)
 
 
-def forward(chain: Chain, tensors: Forward, exchange: Exchange | None) -> None:
-    t = tensors
-    plan, choices = _plan(chain, t.x, t.y)
-    prefer_huge_pages(t.y, t.winners)
-    size, measuring = t.x.numel(), chain.norm == "batch"
-    random, partials = _random(chain, t.seed, size), _partials(plan, t.x) if measuring else None
-    momentum = chain.momentum
-    if momentum is None:
-        momentum = 0.0 if t.batches is None else 1 / (int(t.batches) + 1)
+def _staged(bound: runtime.Launch, plan: Plan, stages: int, **changes: float) -> Callable[..., None]:
+    """A function that takes tensors like the bound ones through these stages, with some `Numbers` changed."""
+    bound = bound._replace(numbers=bound.numbers | {"numbers": bound.numbers["numbers"]._replace(**changes)})
+    if plan.splits == 1 or not stages & FINISH:  # the threads have no say in the schedule
+        return bound.reusable(*schedule(plan, stages, 1))
+    for_threads = functools.cache(lambda threads: bound.reusable(*schedule(plan, stages, threads)))
+    return lambda *tensors: for_threads(torch.get_num_threads())(*tensors)
 
-    def run(stages: int, count: float) -> None:
-        launch = forward_kernel(*choices).bind(
-            plan=plan,
-            numbers=Numbers(chain.pre_slope, chain.post_slope, chain.eps, momentum, count),
-            x=t.x,
-            residual=t.residual,
-            weight=t.weight,
-            bias=t.bias,
-            running_mean=t.running_mean,
-            running_var=t.running_var,
-            batches=t.batches,
-            out=t.y,
-            stats=t.stats,
-            winners=t.winners,
-            partials=partials,
-            **random,
-        )
-        run_stages(launch, plan, stages)
 
-    count = size / plan.channels
-    if not measuring:
-        run(APPLY, count)
-        return
-    if exchange is None:
-        run(REDUCE | FINISH | APPLY, count)
-    else:
+def prepare_forward(chain: Chain, like: Forward) -> Launch:
+    plan, choices = _plan(chain, like.x, like.y)
+    size, measuring = like.x.numel(), chain.norm == "batch"
+    count, draw = size / plan.channels, _random(chain, like.seed, size)
+    bound = forward_kernel(*choices).bind(
+        **dict(zip(_FORWARD_NAMES, like, strict=True)),
+        partials=_partials(plan) if measuring else None,
+        plan=plan,
+        numbers=Numbers(chain.pre_slope, chain.post_slope, chain.eps, chain.momentum or 0.0, count),
+        terms=terms(chain.noise, chain.amount),
+    )
+    stages = REDUCE | FINISH | APPLY if measuring else APPLY
+    whole, new_partials = _staged(bound, plan, stages), allocator(_partials(plan))
+    averages = measuring and chain.momentum is None and like.batches is not None
+
+    def launch(tensors: tuple, exchange: Exchange | None) -> None:
+        if draw:
+            tensors = (*tensors[:_FORWARD_SEED], draw(tensors[_FORWARD_SEED]), *tensors[_FORWARD_SEED + 1 :])
+        if not measuring:
+            return whole(*tensors)
+        if exchange is None and not averages:
+            return whole(*tensors, new_partials())
+        t, partials = Forward(*tensors), new_partials()
+        momentum = 1 / (int(t.batches) + 1) if averages and t.batches is not None else chain.momentum or 0.0
+        if exchange is None:
+            return _staged(bound, plan, stages, momentum=momentum)(*t, partials)
         assert t.stats is not None
-        run(REDUCE | FINISH, count)
+        _staged(bound, plan, REDUCE | FINISH)(*t, partials)
         mean, var = t.stats
         counts, mean, squares = exchange.moments(torch.stack((torch.full_like(mean, count), mean, var * count)))
         torch.stack((mean, squares / counts), out=t.stats)
-        run(APPLY, float(counts[0]))
+        return _staged(bound, plan, APPLY, momentum=momentum, population=float(counts[0]))(*t, partials)
+
+    return launch
 
 
-def backward(chain: Chain, tensors: Backward, exchange: Exchange | None) -> None:
-    t = tensors
-    plan, choices = _plan(chain, t.grad_x, t.grad_y)
-    prefer_huge_pages(t.grad_x, t.grad_residual)
-    size, measured = t.grad_x.numel(), chain.norm == "batch"
-    summing = measured or t.grad_weight is not None or t.grad_bias is not None
-    random, partials = _random(chain, t.seed, size), _partials(plan, t.grad_x) if summing else None
+def prepare_backward(chain: Chain, like: Backward) -> Launch:
+    plan, choices = _plan(chain, like.grad_x, like.grad_y)
+    size, measured = like.grad_x.numel(), chain.norm == "batch"
+    summing, draw = (
+        measured or like.grad_weight is not None or like.grad_bias is not None,
+        _random(chain, like.seed, size),
+    )
+    bound = backward_kernel(*choices, summing, measured and like.grad_residual is not None).bind(
+        **dict(zip(_BACKWARD_NAMES, like, strict=True)),
+        partials=_partials(plan) if summing else None,
+        plan=plan,
+        numbers=Numbers(chain.pre_slope, chain.post_slope, chain.eps, 0.0, size / plan.channels),
+        terms=terms(chain.noise, chain.amount),
+    )
+    stages = REDUCE | FINISH | APPLY if measured else REDUCE | FINISH if summing else APPLY
+    whole, new_partials = _staged(bound, plan, stages), allocator(_partials(plan))
 
-    def run(stages: int, count: float) -> None:
-        launch = backward_kernel(*choices, summing, measured and t.grad_residual is not None).bind(
-            plan=plan,
-            numbers=Numbers(chain.pre_slope, chain.post_slope, chain.eps, 0.0, count),
-            grad_y=t.grad_y,
-            x=t.x,
-            residual=t.residual,
-            weight=t.weight,
-            bias=t.bias,
-            stats=t.stats,
-            winners=t.winners,
-            out=t.grad_x,
-            grad_residual=t.grad_residual,
-            grad_weight=t.grad_weight,
-            grad_bias=t.grad_bias,
-            partials=partials,
-            **random,
-        )
-        run_stages(launch, plan, stages)
-
-    count = size / plan.channels
-    if not measured:
-        run(REDUCE | FINISH if summing else APPLY, count)
-    elif exchange is None:
-        run(REDUCE | FINISH | APPLY, count)
-    else:
+    def launch(tensors: tuple, exchange: Exchange | None) -> None:
+        if draw:
+            tensors = (*tensors[:_BACKWARD_SEED], draw(tensors[_BACKWARD_SEED]), *tensors[_BACKWARD_SEED + 1 :])
+        partials = new_partials() if summing else None
+        if exchange is None or not measured:
+            return whole(*tensors, partials)
         assert partials is not None
-        run(REDUCE | FINISH, count)
+        _staged(bound, plan, REDUCE | FINISH)(*tensors, partials)
         partials[:2] = exchange.means(partials[:2])
-        run(APPLY, 1.0)
+        return _staged(bound, plan, APPLY, population=1.0)(*tensors, partials)
+
+    return launch

@@ -7,6 +7,7 @@ from typing import Any
 from fastreg_kernels.chain import Chain
 from fastreg_kernels.cpu.chain import norm, pooling
 from fastreg_kernels.cpu.chain.activations import differentiate
+from fastreg_kernels.cpu.chain.plan import PLANES
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
 from fastreg_kernels.cpu.chain.steps import Trace, random_at, read, trace, write
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
@@ -55,9 +56,9 @@ def _walk(
 
 
 @kernel
-def backward_kernel(structure: tuple, planar: bool, narrow: bool, summing: bool, resumes: bool) -> Body:
+def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, resumes: bool) -> Body:
     """`resumes`: the second sweep starts from the residual's gradient, which the first one has stored."""
-    chain = Chain(*structure)
+    chain, planar = Chain(*structure), way == PLANES
 
     def reduce(a: Any, k: Coefficients, vectors: list[Vector]) -> Terms:
         terms = []
@@ -68,7 +69,7 @@ def backward_kernel(structure: tuple, planar: bool, narrow: bool, summing: bool,
             if chain.norm == "running":  # its input gradient does not wait for the sums
                 write(a, position, mask, _to_input(chain, a, k, values, grad))
         plain, weighted = (sum(column[1:], column[0]).to(F64) for column in zip(*terms, strict=True))
-        return plain, weighted
+        return plain, weighted, None
 
     def apply(a: Any, k: Coefficients, vectors: list[Vector]) -> None:
         for position, mask, grad in vectors:
@@ -83,10 +84,13 @@ def backward_kernel(structure: tuple, planar: bool, narrow: bool, summing: bool,
 
     if not summing:
         return assemble(
-            None, None, Sweep(norm.coefficients if chain.norm else None, _walk(chain, planar, narrow, False, apply))
+            way,
+            None,
+            None,
+            Sweep(norm.coefficients if chain.norm else None, _walk(chain, planar, narrow, False, apply)),
         )
     first = Sweep(norm.coefficients, _walk(chain, planar, narrow, True, reduce))
     if chain.norm == "running":
-        return assemble(first, norm.finish_gradients, None)
+        return assemble(way, first, norm.finish_gradients, None)
     walk = flat_walk(planar, False, resume) if resumes else _walk(chain, planar, narrow, False, apply)
-    return assemble(first, norm.finish_gradients, Sweep(norm.gradient_coefficients, walk))
+    return assemble(way, first, norm.finish_gradients, Sweep(norm.gradient_coefficients, walk))

@@ -6,6 +6,7 @@ from typing import Any
 from fastreg_kernels.chain import WINNER_BLOCKED, WINNER_DROPPED, Chain
 from fastreg_kernels.cpu.chain import norm, pooling
 from fastreg_kernels.cpu.chain.activations import activate, is_flat
+from fastreg_kernels.cpu.chain.plan import PLANES, ROWS
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
 from fastreg_kernels.cpu.chain.steps import random_at, read, trace, write
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
@@ -18,7 +19,7 @@ from fastreg_kernels.noise import MASKED
 def _deviations(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> Terms:
     x = activate(chain.pre, a.numbers.pre_slope, read(a, a.x, position, mask))
     deviation = (x if mask is None else where(mask, x, k.centre)).to(F64) - k.centre.to(F64)
-    return deviation, deviation * deviation
+    return deviation, deviation, deviation
 
 
 def _evaluate(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None) -> pooling.Tap:
@@ -36,8 +37,8 @@ def _evaluate(chain: Chain, a: Any, k: Coefficients, position: Value, mask: Valu
 
 
 @kernel
-def forward_kernel(structure: tuple, planar: bool, narrow: bool) -> Body:
-    chain = Chain(*structure)
+def forward_kernel(structure: tuple, way: str, narrow: bool) -> Body:
+    chain, planar = Chain(*structure), way == PLANES
 
     def write_flat(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
         write(a, position, mask, _evaluate(chain, a, k, position, mask)[0])
@@ -51,12 +52,14 @@ def forward_kernel(structure: tuple, planar: bool, narrow: bool) -> Body:
     else:
         walk = flat_walk(planar, False, write_flat)
     if not chain.norm:
-        return assemble(None, None, Sweep(None, walk))
+        return assemble(way, None, None, Sweep(None, walk))
     if chain.norm == "running":
-        return assemble(None, None, Sweep(partial(norm.coefficients, from_running=True), walk), norm.record_running)
+        return assemble(
+            way, None, None, Sweep(partial(norm.coefficients, from_running=True), walk), norm.record_running
+        )
     measure = Sweep(
-        lambda *channels: Coefficients(norm.pivot(chain.pre, planar, *channels)),
+        lambda *channels: Coefficients(norm.pivot(chain.pre, way != ROWS, *channels)),
         flat_walk(planar, True, partial(_deviations, chain)),
     )
-    finish = partial(norm.finish_statistics, chain.pre, planar)
-    return assemble(measure, finish, Sweep(norm.coefficients, walk), norm.update_running)
+    finish = partial(norm.finish_statistics, chain.pre, way != ROWS)
+    return assemble(way, measure, finish, Sweep(norm.coefficients, walk), norm.update_running)

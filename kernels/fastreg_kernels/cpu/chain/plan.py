@@ -1,31 +1,38 @@
 """How a chain's work is divided. It depends on the shape alone, so any thread count gives the same bits.
 
-Channels are divided into groups, and each group's elements into splits. In a planar tensor (NCHW) a vector lies within
-one channel; in an interleaved one (channels last) its lanes are successive channels.
+Channels are divided into groups, and each group's elements into splits. A walk takes a split in one of three ways:
+
+- PLANES, for NCHW: a vector lies within one channel.
+- ROWS, for channels last: a vector's lanes are successive channels.
+- SPREAD, for NCHW with planes that would leave lanes idle: as ROWS, with each channel spread over `inner` lanes.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastreg_kernels.cpu.buffer import STREAMED_BYTES
 from fastreg_kernels.cpu.simd import LANES
 
+PLANES, ROWS, SPREAD = "planes", "rows", "spread"
 MAX_GROUP = 1024  # a group's coefficients and sums live on the stack
 
 _UNIT = 1 << 15  # elements that are worth a task
-_UNITS = 64  # tasks that fill any processor
+_CORES = 64  # the most that the tasks are meant to fill
+_SPREAD_ELEMENTS = 1 << 14  # from here SPREAD saves enough time to be worth compiling
 _SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row of sums
 _RUN = 512  # contiguous elements that the hardware prefetches well
+_LONG_RUN = 8192  # the same, where no group has to stay in cache between two sweeps
 _AHEAD = 2048  # elements that cover the memory's latency
 _TILE = 512  # elements walked channel by channel before moving on
 
 
 class Plan(NamedTuple):
-    rows: int  # planar: samples; interleaved: positions / fold
+    rows: int  # samples or, for ROWS, positions; divided by fold
     channels: int
-    inner: int  # planar: elements in a plane; interleaved: 1
-    fold: int  # interleaved positions taken as one row, so that few channels still fill the lanes
+    inner: int  # elements in a plane; 1 for ROWS
+    fold: int  # rows taken as one, so that few channels still fill the lanes
     group: int
     groups: int
     splits: int
@@ -46,45 +53,67 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _best_fold(positions: int, channels: int) -> int:
-    """The divisor of the positions that wastes the fewest lanes."""
-    folds = [fold for fold in range(1, 4 * LANES) if positions % fold == 0 and fold * channels <= MAX_GROUP]
-    return min(folds, key=lambda fold: _ceil_div(fold * channels, LANES) / fold, default=1)
+def choose_walk(shape: Sequence[int], contiguous: bool, pooled: bool) -> str:
+    inner = math.prod(shape[2:])
+    if not contiguous or inner == 1:
+        return ROWS
+    wasteful = inner < LANES or (inner < 4 * LANES and inner % LANES and shape[0] >= LANES)
+    return SPREAD if wasteful and not pooled and math.prod(shape) >= _SPREAD_ELEMENTS else PLANES
 
 
-def _group_size(channels: int, per_channel: int, plane: int | None) -> int:
+def _best_fold(rows: int, width: int) -> int:
+    """The divisor of the rows that wastes the fewest lanes."""
+    folds = [fold for fold in range(1, min(4 * LANES, MAX_GROUP // width + 1)) if rows % fold == 0]
+    return min(folds, key=lambda fold: _ceil_div(fold * width, LANES) / fold, default=1)
+
+
+def _group_size(walk: str, channels: int, per_channel: int, inner: int, run: int) -> int:
     """Groups are equal, so that threads finish together. Interleaved rows stay whole unless they are few or long."""
-    if plane is not None:
-        wanted, multiple = max(_ceil_div(_UNIT, per_channel), _ceil_div(_RUN, plane)), 1
+    if walk == PLANES:
+        wanted, multiple = max(_ceil_div(_UNIT, per_channel), _ceil_div(run, inner)), 1
     else:
-        wanted, multiple = max(_UNIT // per_channel, _RUN) if per_channel < 2 * _SPLIT_ROWS else MAX_GROUP, LANES
-    groups = _ceil_div(channels, min(wanted, MAX_GROUP))
+        few_rows = per_channel < 2 * _SPLIT_ROWS * inner
+        wanted, multiple = max(_UNIT // per_channel, _RUN // inner) if few_rows else MAX_GROUP, LANES
+    most = MAX_GROUP // inner // LANES * LANES if walk == SPREAD else MAX_GROUP
+    groups = _ceil_div(channels, min(wanted, most))
     return min(_ceil_div(channels, groups * multiple) * multiple, channels)
 
 
+def _split_count(groups: int, most: int) -> int:
+    """The fewest splits whose tasks keep 7/8 of the cores busy, given that each core takes an equal number."""
+    for splits in range(1, most):
+        if 8 * groups * splits >= 7 * _CORES * _ceil_div(groups * splits, _CORES):
+            return splits
+    return max(most, 1)
+
+
 @functools.lru_cache(maxsize=1024)
-def make_plan(shape: tuple[int, ...], planar: bool, pooled_shape: tuple[int, ...] | None, itemsize: int) -> Plan:
-    batch, channels, inner = shape[0], shape[1], math.prod(shape[2:])
-    per_channel = batch * inner
-    group = _group_size(channels, per_channel, inner if planar else None)
+def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | None, itemsize: int, sweeps: int) -> Plan:
+    batch, channels = shape[:2]
+    size = math.prod(shape)
+    per_channel, inner = size // channels, 1 if walk == ROWS else math.prod(shape[2:])
+    group = _group_size(walk, channels, per_channel, inner, _RUN if sweeps > 1 else min(_LONG_RUN, size // batch // 2))
     groups = _ceil_div(channels, group)
-    splits = max(1, min(_ceil_div(_UNITS, groups), per_channel * group // _UNIT))
-    if planar:
-        rows, fold, pieces = batch, 1, max(1, splits // batch)
+    splits = _split_count(groups, per_channel * group // _UNIT)
+    if walk == PLANES:
+        rows, fold, pieces = batch, 1, _ceil_div(splits, batch)
         splits = min(splits, batch) * pieces
-        tile = _ceil_div(_TILE, inner)
+        tile = _ceil_div(_TILE, inner) if sweeps > 1 or inner < 8 * LANES else 1
         run = group * inner // pieces  # a short one is prefetched from a later row
-        ahead = _AHEAD if run >= 4 * _AHEAD or groups == 1 else channels * inner * tile * _ceil_div(_AHEAD, tile * run)
+        near = run >= 4 * _AHEAD or groups == 1 or tile * _ceil_div(_AHEAD, tile * run) >= batch
+        ahead = _AHEAD if near else channels * inner * tile * _ceil_div(_AHEAD, tile * run)
     else:
-        fold = 1 if pooled_shape or groups > 1 else _best_fold(per_channel, channels)
-        rows, inner, pieces = per_channel // fold, 1, 1
+        fold = 1 if pooled_shape or groups > 1 else _best_fold(per_channel // inner, channels * inner)
+        rows, pieces = per_channel // inner // fold, 1
         splits = max(1, min(splits, rows // _SPLIT_ROWS))
-        tile = max(8, _TILE // (fold * group))
-        stride = 2 * shape[3] if pooled_shape else tile * fold  # positions that are visited together
-        ahead = channels * stride * _ceil_div(_AHEAD, stride * group)
-    whole_lines = inner % LANES == 0 and not pooled_shape if planar else channels * fold % LANES == 0 and itemsize >= 4
-    streams = whole_lines and per_channel * channels * itemsize >= STREAMED_BYTES
+        tile = max(8, _TILE // (fold * group * inner))
+        stride = 2 * shape[3] if pooled_shape else tile * fold  # rows that are visited together
+        rows_ahead = stride * _ceil_div(_AHEAD, stride * group * inner)
+        ahead = channels * inner * rows_ahead if rows_ahead < rows * fold else group * inner
+    line = inner if walk == PLANES else channels * inner * fold
+    whole_lines = line % LANES == 0 and (not pooled_shape if walk == PLANES else itemsize >= 4)
+    streams = whole_lines and size * itemsize >= STREAMED_BYTES
     maps: tuple[int, ...] = (0,) * 5
     if pooled_shape:
-        maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // math.prod(shape))
+        maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // size)
     return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, streams, batch, *maps)

@@ -6,14 +6,13 @@ When there are groups enough, one task takes a group through all the stages whil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from numba import njit
 
 from fastreg_kernels.cpu.buffer import Buffer, finish_streaming
-from fastreg_kernels.cpu.chain.plan import Plan
+from fastreg_kernels.cpu.chain.plan import SPREAD, Plan
 from fastreg_kernels.cpu.chain.walks import ROW, Coefficients, Tables, make_tables
-from fastreg_kernels.cpu.runtime import Body, Launch
-from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, splat
+from fastreg_kernels.cpu.runtime import Body, Step
+from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, splat, total
 from fastreg_kernels.cpu.staging import inlined, staged
 
 REDUCE, FINISH, APPLY = 1, 2, 4
@@ -26,14 +25,11 @@ class Sweep(NamedTuple):
     walk: Any
 
 
-def run_stages(launch: Launch, plan: Plan, stages: int) -> None:
-    threads = torch.get_num_threads()
+def schedule(plan: Plan, stages: int, threads: int) -> list[Step]:
     if stages & FINISH and (plan.splits == 1 or plan.groups % threads == 0 or plan.groups >= 8 * threads):
-        launch.run(plan.groups, stage=stages)
-        return
-    for stage in (REDUCE, FINISH, APPLY):
-        if stages & stage:
-            launch.run(plan.groups * (1 if stage == FINISH else plan.splits), stage=stage)
+        return [Step(plan.groups, stage=stages)]
+    apart = (stage for stage in (REDUCE, FINISH, APPLY) if stages & stage)
+    return [Step(plan.groups * (1 if stage == FINISH else plan.splits), stage=stage) for stage in apart]
 
 
 _fence = staged(finish_streaming)
@@ -68,21 +64,48 @@ def _each_channel(action: OnChannels | None) -> Any:
     return each
 
 
-def _tabulator(coefficients: OnChannels | None) -> Any:
+def _tabulator(way: str, coefficients: OnChannels | None) -> Any:
+    used: list[int] = []  # the rows of the table, known once `step` has been traced
+    spreads = way == SPREAD
+
     @staged
     def step(a: Any, tables: Tables, column: Value, channel: Value, count: Value) -> None:
-        mask = first_lanes(count)
-        for row, value in enumerate(coefficients(a, channel, mask) if coefficients else Coefficients(None)):
-            if value is not None:
-                tables.coefficients.store(row * ROW + column, value)
+        values = coefficients(a, channel, first_lanes(count)) if coefficients else Coefficients(None)
+        used[:] = [row for row, value in enumerate(values) if value is not None]
+        for row in used:
+            tables.coefficients.store(row * ROW + column, values[row])
+
+    @staged
+    def spread(tables: Tables, column: Value, source: Value, count: Value) -> None:
+        table = tables.coefficients
+        for row in used:
+            table.store(row * ROW + column, splat(table[row * ROW + source], table.element), first_lanes(count))
 
     @inlined
     def tabulate(a: Any, tables: Tables, low: int, high: int) -> None:
-        for copy in range(a.plan.fold):
+        p, width = a.plan, high - low
+        for copy in range(p.fold):
             for channel in range(low, high, LANES):
-                step(a, tables, copy * (high - low) + channel - low, channel, high - channel)
+                step(a, tables, copy * width + channel - low, channel, high - channel)
+        if spreads:
+            for source in range(width * p.fold - 1, -1, -1):  # backwards, so that none is overwritten before its turn
+                for lane in range(0, p.inner, LANES):
+                    spread(tables, source * p.inner + lane, source, p.inner - lane)
 
     return tabulate
+
+
+_total = staged(total)
+
+
+@inlined
+def _gather_spread(sums: Buffer, start: int, columns: int, inner: int) -> None:
+    """Add up each `inner` sums of a row, in place."""
+    for column in range(columns):
+        lanes = _zero()
+        for lane in range(0, inner, LANES):
+            lanes = _added(lanes, sums, start + column * inner + lane, inner - lane)
+        sums[start + column] = _total(lanes)
 
 
 @inlined
@@ -91,7 +114,7 @@ def _no_walk(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
 
 
 def assemble(
-    reduce: Sweep | None, finish: OnChannels | None, apply: Sweep | None, once: OnChannels | None = None
+    way: str, reduce: Sweep | None, finish: OnChannels | None, apply: Sweep | None, once: OnChannels | None = None
 ) -> Body:
     """A kernel body. `a.out` gives the dtype to compute in.
 
@@ -100,8 +123,9 @@ def assemble(
     """
     reduces, applies = reduce is not None, apply is not None  # Numba drops the branches that these rule out
     reduce, apply = reduce or Sweep(None, _no_walk), apply or Sweep(None, _no_walk)
-    reduce_table, reduce_walk, finish_each = _tabulator(reduce.coefficients), reduce.walk, _each_channel(finish)
-    apply_table, apply_walk, once_each = _tabulator(apply.coefficients), apply.walk, _each_channel(once)
+    reduce_table, reduce_walk, finish_each = _tabulator(way, reduce.coefficients), reduce.walk, _each_channel(finish)
+    apply_table, apply_walk, once_each = _tabulator(way, apply.coefficients), apply.walk, _each_channel(once)
+    spreads = way == SPREAD
     new_tables = staged(lambda a: make_tables(a.out))
 
     def body(begin: int, end: int, a: Any) -> None:
@@ -115,10 +139,12 @@ def assemble(
             if reduces and a.stage & REDUCE:
                 reduce_table(a, tables, low, high)
                 for split in range(first, last):
-                    for column in range(0, width * p.fold, LANES):
+                    for column in range(0, width * p.fold * (p.inner if spreads else 1), LANES):
                         _clear(tables.sums, column)
                     reduce_walk(a, tables, low, high, split)
                     for row in range(2):
+                        if spreads:
+                            _gather_spread(tables.sums, row * ROW, width * p.fold, p.inner)
                         at = (2 * split + row) * p.channels + low
                         _add_rows(a.partials, at, tables.sums, row * ROW, width, p.fold, width)
             if reduces and a.stage & FINISH:

@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 from fastreg_kernels.chain import Chain
-from fastreg_kernels.cpu import simd
 from fastreg_kernels.cpu.buffer import Buffer
 from fastreg_kernels.cpu.chain.activations import activate
 from fastreg_kernels.cpu.chain.walks import Coefficients
 from fastreg_kernels.cpu.dropout import kept_at
 from fastreg_kernels.cpu.philox import normals_at
-from fastreg_kernels.cpu.simd import LANES, Value, fma
+from fastreg_kernels.cpu.simd import Value, fma
 from fastreg_kernels.noise import MASKED
 
 
@@ -29,18 +28,8 @@ def read(a: Any, stream: Buffer, position: Value, mask: Value | None) -> Value:
 
 
 def write(a: Any, position: Value, mask: Value | None, value: Value) -> None:
-    """Store into an output of x's shape: past the caches if the plan says so and the vector is whole and aligned."""
-    out = a.out + position
-    misalignment = Value(simd.builder.ptrtoint(out.ir, simd.I64)) & (LANES * out.dtype.itemsize - 1)
-    streams = (a.plan.streams != 0) & (misalignment == 0)
-    if mask is not None:
-        streams &= mask.view(simd.I16) == -1
-    with simd.builder.if_else(streams.ir) as (streamed, cached):
-        with streamed:
-            out.stream(0, value)
-        with cached:
-            out.prefetch(a.plan.ahead)
-            out.store(0, value, mask)
+    """Store into an output of x's shape."""
+    a.out.write(position, value, a.plan.streams, mask)
 
 
 def trace(

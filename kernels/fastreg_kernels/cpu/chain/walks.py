@@ -1,7 +1,7 @@
 """The loops that take a visitor over one split of one group of channels.
 
-A visitor is staged code that gets the coefficients of the lanes' channels. It may return a pair of float64
-vectors, which the walk adds up by channel.
+A visitor is staged code that gets the coefficients of the lanes' channels. It may return `Terms`, which the walk adds
+up by channel.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 
 from fastreg_kernels.cpu.buffer import Buffer, stack_buffer
 from fastreg_kernels.cpu.chain.plan import MAX_GROUP
-from fastreg_kernels.cpu.simd import F64, LANES, Value, below_unsigned, first_lanes, iota, splat, total, where
+from fastreg_kernels.cpu.simd import F64, LANES, Value, below_unsigned, first_lanes, fma, iota, splat, total, where
 from fastreg_kernels.cpu.staging import inlined, staged
 
 ROW = MAX_GROUP + LANES  # the length of each row of the tables
@@ -69,7 +69,7 @@ class Site(NamedTuple):
         return where(inside, position, 0), mask
 
 
-Terms = tuple[Value, Value] | None
+Terms = tuple[Value, Value, Value | None] | None  # in float64: one term, and one or two factors of the other
 
 
 @staged
@@ -78,7 +78,10 @@ def share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:
 
 
 def _add(sums: Any, terms: Terms) -> Any:
-    return sums if terms is None else (sums[0] + terms[0], sums[1] + terms[1])
+    if terms is None:
+        return sums
+    first, second, factor = terms
+    return sums[0] + first, sums[1] + second if factor is None else fma(second, factor, sums[1])
 
 
 def _strip(planar: bool, summing: bool) -> tuple[Any, Any]:
@@ -128,12 +131,12 @@ def flat_walk(planar: bool, summing: bool, visit: Callable[[Any, Coefficients, V
     def strips(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
         p = a.plan
         top, bottom = share(p.rows, split, p.splits)
-        width, stride = (high - low) * p.fold, p.channels * p.fold
+        width, stride = (high - low) * p.inner * p.fold, p.channels * p.inner * p.fold
         while top < bottom:
             stop = min(top + p.tile, bottom) * stride
             for column in range(0, width, LANES):
                 k, sums = begin(tables, column)
-                i = top * stride + low + column
+                i = top * stride + low * p.inner + column
                 while i < stop:
                     sums = partial(a, k, sums, i, width - column)
                     i += stride

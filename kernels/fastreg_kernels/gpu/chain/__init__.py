@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastreg_kernels import noise
-from fastreg_kernels.chain import Backward, Chain, Exchange, Forward
+from fastreg_kernels.chain import Backward, Chain, Exchange, Forward, Launch
 from fastreg_kernels.gpu import tuning
 from fastreg_kernels.gpu.chain.backward_kernels import fastreg_backward, fastreg_parameter_gradients
 from fastreg_kernels.gpu.chain.forward_kernels import fastreg_forward, fastreg_moments
@@ -55,7 +55,7 @@ def _exchange_moments(table: Tensor, exchange: Exchange) -> Tensor:
     return torch.stack((mean, count, torch.zeros_like(mean), squares))
 
 
-def forward(chain: Chain, tensors: Forward, exchange: Exchange | None = None) -> None:
+def _forward(chain: Chain, tensors: Forward, exchange: Exchange | None) -> None:
     x, table, terms = tensors.x, None, 0
     if chain.norm == "batch":
         tile, sizes, programs, options, terms = _plan(x, Work(1, True, True, chain.pre in _SMOOTH))
@@ -101,7 +101,7 @@ def _stored_exactly(chain: Chain, dtype: torch.dtype) -> bool:
     return dtype.itemsize >= 4 or (chain.post in ("", "relu", "relu6") and not chain.noise and chain.window < 3)
 
 
-def backward(chain: Chain, tensors: Backward, exchange: Exchange | None = None) -> None:
+def _backward(chain: Chain, tensors: Backward, exchange: Exchange | None) -> None:
     grad_x, grad_residual, grad_weight, grad_bias = tensors[8:]
     assert grad_x is not None
     inputs, parameters = tensors[:8], grad_weight is not None or grad_bias is not None
@@ -123,3 +123,11 @@ def backward(chain: Chain, tensors: Backward, exchange: Exchange | None = None) 
         chain = Chain(chain.pre, chain.norm, pre_slope=chain.pre_slope, eps=chain.eps)
         inputs = (grad_residual, tensors.x, None, tensors.weight, None, None, tensors.stats, None)
     _launch_backward(chain, grad_x, (*inputs, grad_x, None, grad_weight, grad_bias), False, sums, share)
+
+
+def prepare_forward(chain: Chain, like: Forward) -> Launch:
+    return lambda tensors, exchange: _forward(chain, Forward._make(tensors), exchange)
+
+
+def prepare_backward(chain: Chain, like: Backward) -> Launch:
+    return lambda tensors, exchange: _backward(chain, Backward._make(tensors), exchange)

@@ -1,0 +1,37 @@
+"""Allocates outputs. Large ones get huge pages, as their page faults otherwise cost more than the kernel."""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+
+_THRESHOLD = 4 << 20  # as NumPy
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+
+if _ADVICE is not None:
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def prefer_huge_pages(output: Tensor) -> Tensor:
+    """Advise on a dense tensor that is about to be written for the first time."""
+    if output.nbytes >= _THRESHOLD and _ADVICE is not None:
+        skipped = -output.data_ptr() % mmap.PAGESIZE
+        _madvise(output.data_ptr() + skipped, output.nbytes - skipped, _ADVICE)
+    return output
+
+
+def placeholder(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Stands for a tensor while a launch is prepared."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def allocator(like: Tensor, device: torch.device | None = None) -> Callable[[], Tensor]:
+    """Makes uninitialised tensors with the shape, dense strides and dtype of `like`, as Inductor does: at half the
+    cost of `torch.empty`."""
+    allocate = functools.partial(_empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
+    return allocate if like.nbytes < _THRESHOLD else lambda: prefer_huge_pages(allocate())

@@ -1,0 +1,117 @@
+"""What is remembered of one call must not leak into the next."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fastreg
+from fastreg import nn
+from fastreg.ops.memo import remembered
+from tests.compat.subjects import assert_close
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def _freed(x):
+    x.untyped_storage().resize_(0)
+    return x
+
+
+CHANGES = {
+    "shape": lambda x: x[:2],
+    "strides": lambda x: x.t(),
+    "dtype": torch.Tensor.double,
+    "device": lambda x: x.to("meta"),
+    "gradient": torch.Tensor.requires_grad_,
+    "negation": torch._neg_view,
+    "sparsity": torch.Tensor.to_sparse,
+    "type": lambda x: x.as_subclass(Subclass),
+    "no memory": _freed,
+    "absence": lambda x: None,
+    "a number": lambda x: 1.0,
+}
+
+
+def decide(*_):
+    return object()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_decision_serves_like_tensors_only(change):
+    first = remembered(decide, (), (torch.ones(3), torch.ones(3, 3)))
+    assert remembered(decide, (), (torch.ones(3), torch.zeros(3, 3))) is first
+    assert remembered(decide, (), (torch.ones(3), CHANGES[change](torch.ones(3, 3)))) is not first
+    assert remembered(decide, (), (torch.ones(3), torch.ones(3, 3))) is first
+
+
+def test_settings_and_modes_count():
+    x = (torch.ones(3),)
+    decisions = [remembered(decide, (), x), remembered(decide, (1,), x)]
+    for mode in (torch.no_grad(), fastreg.backend("torch"), torch.autograd.forward_ad.dual_level()):
+        with mode:
+            decisions.append(remembered(decide, (), x))
+    assert len(set(decisions)) == 5
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda layer, x: make_fx(layer)(x),
+        lambda layer, x: make_fx(layer, pre_dispatch=True)(x),
+        lambda layer, x: torch.jit.trace(layer, x),
+    ],
+)
+def test_a_tracer_sees_a_layer_that_has_run_before(trace):
+    layer, (x, other) = nn.BatchNorm1d(3).double().eval(), torch.randn(2, 4, 3, dtype=torch.float64)
+    expected = layer(other)
+    assert_close(trace(layer, x)(other), expected)
+
+
+def test_one_tensor_in_two_places():
+    x, other = torch.ones(3), torch.ones(3)
+    for attempt, (first, second) in enumerate([((x, x), (x, other)), ((x, other), (x, x))]):
+        remembered(decide, (attempt,), first)
+        assert remembered(decide, (attempt,), second) is remembered(decide, (attempt,), second)
+
+
+def test_no_tensor_is_kept():
+    layers, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Tanh(), nn.Dropout()), torch.ones(999, 3)
+    y = layers(x.requires_grad_())
+    y.sum().backward()
+    references = [weakref.ref(tensor) for tensor in (x, y, layers[0].weight, layers[0].running_mean)]
+    del layers, x, y
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+EDITS = [
+    lambda layer: layer.train(not layer.training),
+    lambda layer: setattr(layer, "eps", 2 * layer.eps),
+    lambda layer: setattr(layer, "momentum", None if layer.momentum else 0.3),
+    lambda layer: setattr(layer, "weight", torch.nn.Parameter(layer.weight.detach() + 1)),
+    lambda layer: setattr(layer.bias, "data", (layer.bias.data + 1).repeat_interleave(2)[::2]),
+    lambda layer: layer.weight.requires_grad_(not layer.weight.requires_grad),
+    lambda layer: setattr(layer, "track_running_stats", not layer.track_running_stats),
+]
+
+
+@given(st.lists(st.sampled_from(EDITS), max_size=6))
+def test_a_layer_follows_each_edit(edits):
+    layers = [library.BatchNorm1d(3).double() for library in (nn, torch.nn)]
+    x, grad = torch.randn(2, 5, 3, dtype=torch.float64)
+    for edit in (lambda layer: None, *edits):
+        results = []
+        for layer in layers:
+            edit(layer)
+            y = layer(x.requires_grad_())
+            leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
+            results.append((y, torch.autograd.grad(y, leaves, grad), layer.state_dict()))
+        assert_close(*results)
