@@ -9,7 +9,7 @@ from llvmlite import ir
 from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
 
-STREAMED_BYTES = 8 << 20  # from here an input and its output overflow a thread's share of the last cache
+STREAMED_BYTES = 12 << 20  # from here an input and its output overflow a thread's share of the last cache
 _LINE_BYTES = 64
 
 _STORED = {
@@ -141,8 +141,9 @@ class Buffer:
         return self._decode(simd.call_llvm(name, kind, [pointers, I32(1), mask.ir, kind(None)]))
 
     def prefetch(self, index: Any) -> None:
-        """Start to fetch a cache line. The index may lie outside the tensor."""
-        simd.call_llvm("prefetch.p0", ir.VoidType(), [self._pointer(index, I8), I32(0), I32(3), I32(1)])
+        """Start to fetch a vector's cache lines. The index may lie outside the tensor."""
+        for lane in range(0, LANES, _LINE_BYTES // self.dtype.itemsize):
+            simd.call_llvm("prefetch.p0", ir.VoidType(), [self._pointer(index + lane, I8), I32(0), I32(3), I32(1)])
 
 
 def finish_streaming() -> None:

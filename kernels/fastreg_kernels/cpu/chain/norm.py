@@ -25,7 +25,7 @@ def pivot(pre: str, planar: bool, a: Any, channel: Value, mask: Value) -> Value:
     """The median of three of each channel's values. Sums taken about it do not cancel, even beside an outlier."""
     p, samples = a.plan, []
     for half in range(3):
-        row, offset = (p.rows * p.fold - 1) * half // 2, (p.inner - 1) * half // 2
+        row, offset = (p.size // (p.channels * p.inner) - 1) * half // 2, (p.inner - 1) * half // 2
         at = a.x + ((row * p.channels + channel) * p.inner + offset)
         x = at.gather(iota(element=I64) * p.inner, mask) if planar else at.load(0, mask)
         samples.append(activate(pre, a.numbers.pre_slope, x))

@@ -22,6 +22,7 @@ _UNIT = 1 << 15  # elements that are worth a task
 _CORES = 64  # the most that the tasks are meant to fill
 _SPREAD_ELEMENTS = 1 << 14  # from here SPREAD saves enough time to be worth compiling
 _SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row of sums
+_FOLDED_ROWS = 8
 _RUN = 512  # contiguous elements that the hardware prefetches well
 _LONG_RUN = 8192  # the same, where no group has to stay in cache between two sweeps
 _AHEAD = 2048  # elements that cover the memory's latency
@@ -29,7 +30,8 @@ _TILE = 512  # elements walked channel by channel before moving on
 
 
 class Plan(NamedTuple):
-    rows: int  # samples or, for ROWS, positions; divided by fold
+    size: int
+    rows: int  # samples or, for ROWS, positions; divided by fold, so the last may be short
     channels: int
     inner: int  # elements in a plane; 1 for ROWS
     fold: int  # rows taken as one, so that few channels still fill the lanes
@@ -62,8 +64,8 @@ def choose_walk(shape: Sequence[int], contiguous: bool, pooled: bool) -> str:
 
 
 def _best_fold(rows: int, width: int) -> int:
-    """The divisor of the rows that wastes the fewest lanes."""
-    folds = [fold for fold in range(1, min(4 * LANES, MAX_GROUP // width + 1)) if rows % fold == 0]
+    """The least fold that wastes the fewest lanes, among those that leave rows enough to pay for their tables."""
+    folds = range(1, min(LANES, MAX_GROUP // width, rows // _FOLDED_ROWS) + 1)
     return min(folds, key=lambda fold: _ceil_div(fold * width, LANES) / fold, default=1)
 
 
@@ -104,7 +106,7 @@ def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | Non
         ahead = _AHEAD if near else channels * inner * tile * _ceil_div(_AHEAD, tile * run)
     else:
         fold = 1 if pooled_shape or groups > 1 else _best_fold(per_channel // inner, channels * inner)
-        rows, pieces = per_channel // inner // fold, 1
+        rows, pieces = _ceil_div(per_channel // inner, fold), 1
         splits = max(1, min(splits, rows // _SPLIT_ROWS))
         tile = max(8, _TILE // (fold * group * inner))
         stride = 2 * shape[3] if pooled_shape else tile * fold  # rows that are visited together
@@ -112,8 +114,8 @@ def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | Non
         ahead = channels * inner * rows_ahead if rows_ahead < rows * fold else group * inner
     line = inner if walk == PLANES else channels * inner * fold
     whole_lines = line % LANES == 0 and (not pooled_shape if walk == PLANES else itemsize >= 4)
-    streams = whole_lines and size * itemsize >= STREAMED_BYTES
+    streams = whole_lines and size * itemsize * (sweeps + 1) >= 2 * STREAMED_BYTES
     maps: tuple[int, ...] = (0,) * 5
     if pooled_shape:
         maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // size)
-    return Plan(rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, streams, batch, *maps)
+    return Plan(size, rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, streams, batch, *maps)

@@ -133,12 +133,15 @@ def flat_walk(planar: bool, summing: bool, visit: Callable[[Any, Coefficients, V
         top, bottom = share(p.rows, split, p.splits)
         width, stride = (high - low) * p.inner * p.fold, p.channels * p.inner * p.fold
         while top < bottom:
-            stop = min(top + p.tile, bottom) * stride
+            stop = min(min(top + p.tile, bottom) * stride, p.size)
             for column in range(0, width, LANES):
                 k, sums = begin(tables, column)
                 i = top * stride + low * p.inner + column
+                while i + LANES <= stop and column + LANES <= width:
+                    sums = whole(a, k, sums, i)
+                    i += stride
                 while i < stop:
-                    sums = partial(a, k, sums, i, width - column)
+                    sums = partial(a, k, sums, i, min(width - column, stop - i))
                     i += stride
                 end(tables, column, sums)
             top += p.tile
