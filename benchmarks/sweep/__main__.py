@@ -13,7 +13,8 @@ from fastreg.bench import measure
 from fastreg.bench.case import Settings
 from fastreg.bench.timer import time_interleaved
 
-_DOUBTFUL = 1.15  # a ratio under this is timed again for longer, and that second figure stands
+_DOUBTFUL = 1.15  # a ratio under this is timed again several times, and the median of those stands
+_REPEATS = 9
 
 
 def time_case(case, seconds):
@@ -25,7 +26,8 @@ def time_case(case, seconds):
         work.runs["stock"]()
         times = time_interleaved(work.runs, torch.device("cpu"), seconds)
         if times["stock"] < _DOUBTFUL * times["fastreg"]:
-            times = time_interleaved(work.runs, torch.device("cpu"), 25 * seconds)
+            again = [time_interleaved(work.runs, torch.device("cpu"), seconds) for _ in range(_REPEATS)]
+            times = sorted(again, key=lambda times: times["stock"] / times["fastreg"])[_REPEATS // 2]
     return summary.Timing(str(case), case.nbytes, times["fastreg"], times["stock"])
 
 
@@ -33,7 +35,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the cases whose name matches this expression")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--seconds", type=float, default=0.01, help="how long to time each case (default: 0.01)")
+    parser.add_argument("--seconds", type=float, default=0.004, help="the length of a turn (default: 0.004)")
     parser.add_argument("--worst", type=int, default=30, help="how many cases to list (default: 30)")
     parser.add_argument("--record", action="store_true", help="write the timings to benchmarks/results/sweep")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write them here instead")

@@ -10,7 +10,7 @@ from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
 
 STREAMED_BYTES = 12 << 20  # from here an input and its output overflow a thread's share of the last cache
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 _STORED = {
     torch.float64: F64,
@@ -116,7 +116,7 @@ class Buffer:
         """Store into an output. If `streams`, a whole and aligned vector goes past the caches, which saves reading its
         line first. End with `finish_streaming`."""
         builder, raw = simd.builder, self._encode(value)
-        pointer, alignment = self._pointer(index, raw.type), min(raw.type.count * self.dtype.itemsize, _LINE_BYTES)
+        pointer, alignment = self._pointer(index, raw.type), min(raw.type.count * self.dtype.itemsize, LINE_BYTES)
         checked, streamed, cached, done = (builder.append_basic_block() for _ in range(4))
         builder.cbranch((streams != 0).ir, checked, cached)
         builder.position_at_end(checked)
@@ -142,7 +142,7 @@ class Buffer:
 
     def prefetch(self, index: Any) -> None:
         """Start to fetch a vector's cache lines. The index may lie outside the tensor."""
-        for lane in range(0, LANES, _LINE_BYTES // self.dtype.itemsize):
+        for lane in range(0, LANES, LINE_BYTES // self.dtype.itemsize):
             simd.call_llvm("prefetch.p0", ir.VoidType(), [self._pointer(index + lane, I8), I32(0), I32(3), I32(1)])
 
 

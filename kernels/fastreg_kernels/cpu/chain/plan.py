@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastreg_kernels.cpu.buffer import STREAMED_BYTES
+from fastreg_kernels.cpu.buffer import LINE_BYTES, STREAMED_BYTES
 from fastreg_kernels.cpu.simd import LANES
 
 PLANES, ROWS, SPREAD = "planes", "rows", "spread"
@@ -25,6 +25,8 @@ _SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row o
 _FOLDED_ROWS = 8
 _RUN = 512  # contiguous elements that the hardware prefetches well
 _LONG_RUN = 8192  # the same, where no group has to stay in cache between two sweeps
+_STREAMED_RUN_BYTES = 12 * LINE_BYTES  # of which only two lines are partial
+_CACHED_BYTES = 2 << 20  # an input this small gains nothing from prefetches
 _AHEAD = 2048  # elements that cover the memory's latency
 _TILE = 512  # elements walked channel by channel before moving on
 
@@ -90,7 +92,10 @@ def _split_count(groups: int, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | None, itemsize: int, sweeps: int) -> Plan:
+def make_plan(
+    shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | None, itemsize: int, sweeps: int, ordered: bool
+) -> Plan:
+    """`ordered` says that the output is written in runs, and not by strips or by pool windows."""
     batch, channels = shape[:2]
     size = math.prod(shape)
     per_channel, inner = size // channels, 1 if walk == ROWS else math.prod(shape[2:])
@@ -112,9 +117,14 @@ def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | Non
         stride = 2 * shape[3] if pooled_shape else tile * fold  # rows that are visited together
         rows_ahead = stride * _ceil_div(_AHEAD, stride * group * inner)
         ahead = channels * inner * rows_ahead if rows_ahead < rows * fold else group * inner
-    line = inner if walk == PLANES else channels * inner * fold
-    whole_lines = line % LANES == 0 and (not pooled_shape if walk == PLANES else itemsize >= 4)
-    streams = whole_lines and size * itemsize * (sweeps + 1) >= 2 * STREAMED_BYTES
+    if size * itemsize <= _CACHED_BYTES:
+        ahead = 0
+    run_bytes = itemsize * (inner if walk == PLANES else size if groups == 1 else group * inner)
+    if ordered:
+        whole_lines = run_bytes % LINE_BYTES == 0 or run_bytes >= _STREAMED_RUN_BYTES
+    else:
+        whole_lines = walk != PLANES and channels * inner * fold % LANES == 0 and itemsize * LANES >= LINE_BYTES
+    streams = whole_lines and size * itemsize * sweeps >= STREAMED_BYTES  # backward doubles what is in use
     maps: tuple[int, ...] = (0,) * 5
     if pooled_shape:
         maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // size)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numba import njit
 
 from fastreg_kernels.cpu.buffer import Buffer, finish_streaming
-from fastreg_kernels.cpu.chain.plan import SPREAD, Plan
+from fastreg_kernels.cpu.chain.plan import PLANES, SPREAD, Plan
 from fastreg_kernels.cpu.chain.walks import ROW, Coefficients, Tables, make_tables
 from fastreg_kernels.cpu.runtime import Body, Step
 from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, splat, total
@@ -66,7 +66,7 @@ def _each_channel(action: OnChannels | None) -> Any:
 
 def _tabulator(way: str, coefficients: OnChannels | None) -> Any:
     used: list[int] = []  # the rows of the table, known once `step` has been traced
-    spreads = way == SPREAD
+    spreads, repeats = way == SPREAD, way != PLANES
 
     @staged
     def step(a: Any, tables: Tables, column: Value, channel: Value, count: Value) -> None:
@@ -81,6 +81,11 @@ def _tabulator(way: str, coefficients: OnChannels | None) -> Any:
         for row in used:
             table.store(row * ROW + column, splat(table[row * ROW + source], table.element), first_lanes(count))
 
+    @staged
+    def repeat(tables: Tables, column: Value, period: Value) -> None:
+        for row in used:
+            tables.coefficients[row * ROW + period + column] = tables.coefficients[row * ROW + column]
+
     @inlined
     def tabulate(a: Any, tables: Tables, low: int, high: int) -> None:
         p, width = a.plan, high - low
@@ -91,6 +96,9 @@ def _tabulator(way: str, coefficients: OnChannels | None) -> Any:
             for source in range(width * p.fold - 1, -1, -1):  # backwards, so that none is overwritten before its turn
                 for lane in range(0, p.inner, LANES):
                     spread(tables, source * p.inner + lane, source, p.inner - lane)
+        if repeats:
+            for column in range(LANES):
+                repeat(tables, column, width * p.fold * p.inner)
 
     return tabulate
 

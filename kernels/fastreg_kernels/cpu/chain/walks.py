@@ -14,7 +14,7 @@ from fastreg_kernels.cpu.chain.plan import MAX_GROUP
 from fastreg_kernels.cpu.simd import F64, LANES, Value, below_unsigned, first_lanes, fma, iota, splat, total, where
 from fastreg_kernels.cpu.staging import inlined, staged
 
-ROW = MAX_GROUP + LANES  # the length of each row of the tables
+ROW = MAX_GROUP + 2 * LANES  # the length of each row of the tables
 
 _POOL_TILE = 8  # columns
 
@@ -108,27 +108,54 @@ def flat_walk(planar: bool, summing: bool, visit: Callable[[Any, Coefficients, V
     whole = staged(lambda a, k, sums, i: _add(sums, visit(a, k, i, None)))
     partial = staged(lambda a, k, sums, i, count: _add(sums, visit(a, k, i, first_lanes(count))))
 
+    # Vectors keep to the tensor's own alignment: one that straddles two cache lines is slow, and cannot be streamed.
     def planes(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
         p = a.plan
         top, bottom = share(p.rows, split // p.pieces, p.splits // p.pieces)
         start, stop = share((p.inner + LANES - 1) // LANES, split % p.pieces, p.pieces)
         start, stop = start * LANES, min(stop * LANES, p.inner)
-        tail = (stop - start) % LANES
         while top < bottom:
             for channel in range(low, high):
                 k, sums = begin(tables, channel - low)
                 for row in range(top, min(top + p.tile, bottom)):
                     plane = (row * p.channels + channel) * p.inner
-                    i = plane + start
-                    while i < plane + stop - tail:
+                    i, last = plane + start, plane + stop
+                    if i % LANES:
+                        sums = partial(a, k, sums, i, min(last - i, -i % LANES))
+                        i += -i % LANES
+                    while i + LANES <= last:
                         sums = whole(a, k, sums, i)
                         i += LANES
-                    if tail:
-                        sums = partial(a, k, sums, i, tail)
+                    if i < last:
+                        sums = partial(a, k, sums, i, last - i)
                 end(tables, channel - low, sums)
             top += p.tile
 
+    def runs(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
+        """In the order of memory. The rows of a sole group are one run, over which the table repeats."""
+        p = a.plan
+        top, bottom = share(p.rows, split, p.splits)
+        width, stride = (high - low) * p.inner * p.fold, p.channels * p.inner * p.fold
+        rows = bottom - top if p.groups == 1 else 1
+        step = LANES % width
+        while top < bottom:
+            i, column = top * stride + low * p.inner, 0
+            last = min(i + rows * width, p.size)
+            while i < last:
+                if i % LANES or i + LANES > last:
+                    count = min(last - i, LANES - i % LANES)
+                    k, sums = begin(tables, column)
+                    partial(a, k, sums, i, count)
+                    i, column = i + count, (column + count) % width
+                while i + LANES <= last:
+                    k, sums = begin(tables, column)
+                    whole(a, k, sums, i)
+                    i, column = i + LANES, column + step
+                    column -= width if column >= width else 0
+            top += rows
+
     def strips(a: Any, tables: Tables, low: int, high: int, split: int) -> None:
+        """Down a tile of rows, so that the sums stay in registers."""
         p = a.plan
         top, bottom = share(p.rows, split, p.splits)
         width, stride = (high - low) * p.inner * p.fold, p.channels * p.inner * p.fold
@@ -146,7 +173,7 @@ def flat_walk(planar: bool, summing: bool, visit: Callable[[Any, Coefficients, V
                 end(tables, column, sums)
             top += p.tile
 
-    return inlined(planes if planar else strips)
+    return inlined(planes if planar else strips if summing else runs)
 
 
 def pool_walk(
