@@ -129,6 +129,13 @@ def launch_bound(x: Tensor) -> bool:
     return x.is_cuda and requested == "auto" and not torch.compiler.is_compiling() and x.nbytes < _LAUNCH_BOUND_BYTES
 
 
+def compiler_is_faster(x: Tensor, limit: int) -> bool:
+    """Whether "auto" leaves an op to the compiler, as x is on the CPU and known to be under `limit` bytes. A registered
+    op costs some 50 µs a call."""
+    small = x.numel() * x.element_size() < limit
+    return requested == "auto" and x.is_cpu and torch.fx.experimental.symbolic_shapes.statically_known_true(small)
+
+
 def forced() -> bool:
     """Whether a kernel backend was asked for by name."""
     return requested in ("numba", "triton")

@@ -13,9 +13,10 @@ from fastreg.ops import dispatch, elementwise
 from fastreg.ops.elementwise import Launcher
 from fastreg.ops.layout import dense_strides
 from fastreg.ops.memo import remembered
-from fastreg_kernels.noise import terms
+from fastreg_kernels.noise import MASKED, terms
 
 _TINY = 1024  # elements
+_COMPILED_BYTES = 32 << 10
 
 
 def reference(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
@@ -123,7 +124,7 @@ def perturb(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tenso
     """Apply one of `fastreg_kernels.noise`'s perturbations. The caller has checked `amount`."""
     if not torch.compiler.is_compiling():
         return remembered(_decide, (kind, amount, inplace), (x,))(x)
-    if (backend := _select(x)) == "torch":
+    if (backend := _select(x)) == "torch" or (kind in MASKED and dispatch.compiler_is_faster(x, _COMPILED_BYTES)):
         return reference(x, kind, amount, inplace)
     seed = dispatch.draw_seed(x)
     y = perturb_op(x, dense_strides(x), seed, kind, amount, False, backend)

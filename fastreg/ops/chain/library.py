@@ -1,11 +1,14 @@
 """The chain as torch.library ops, for torch.compile. They are pure: the running statistics move outside them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastreg.ops import dispatch
+from fastreg.ops.chain import reference
 from fastreg.ops.chain.backward import torch_backward
 from fastreg.ops.chain.launch import (
     BackwardLauncher,
@@ -106,9 +109,21 @@ def _differentiate(ctx: Any, grad_y: Tensor, *_: Tensor) -> tuple[Tensor | None,
 chain_op.register_autograd(_differentiate, setup_context=_save)
 
 
+def _compiler_is_faster(chain: Chain, x: Tensor) -> bool:
+    if chain.noise or (chain.norm == "batch" and chain.momentum is None):  # the reference would read the counter
+        return False
+    if torch.is_grad_enabled():  # Inductor stores an activation's or a pool's mask slowly
+        return dispatch.compiler_is_faster(x, 64 << 10 if chain.pre or chain.post or chain.window else 3 << 20)
+    # One pointwise pass is no slower at any size, and may join its neighbours.
+    return dispatch.compiler_is_faster(x, 3 << 20 if chain.window or chain.norm == "batch" else sys.maxsize)
+
+
 def call_registered(
     chain: Chain, backend: str, x: Tensor, residual: Tensor | None, state: NormState, seed: Tensor | None
 ) -> Tensor:
+    """The "fastreg" backend takes this call whole. Other backends trace through it."""
+    if _compiler_is_faster(chain, x):
+        return reference.run(chain, x, residual, state)
     running = (state.running_mean, state.running_var) if chain.norm == "running" else (None, None)
     fields = chain._replace(momentum=0.0)
     y, stats, _ = chain_op(x, residual, state.weight, state.bias, *running, seed, memory_format(x), backend, *fields)
