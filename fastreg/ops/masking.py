@@ -80,14 +80,19 @@ def _draw(seed: Tensor, *settings: Any) -> Tensor:
     return remembered(_drawer, settings, (seed,))(seed)
 
 
-def _draw_blocks(
-    seed: Tensor, shape: Sequence[int], strides: Sequence[int], p: float, block: int, backend: str
-) -> tuple[Tensor, Tensor]:
-    """The mask, flat but in the order of these strides, and how many elements it keeps."""
-    kept = _allocate_mask(seed, math.prod(shape))
+def _block_drawer(
+    shape: Sequence[int], strides: Sequence[int], p: float, block: int, backend: str, x: Tensor
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """From a seed to the mask, flat but in the order of these strides, and how many elements it keeps."""
+    like = torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
+    allocate = dispatch.kernels(backend, "memory").allocator(_allocate_mask(like, like.numel()), x.device)
     threshold = terms("dropout", _corner_rate(p, shape[2], shape[3], block)).threshold
-    launcher = dispatch.kernels(backend, "masking").draw_blocks
-    return kept, launcher(kept.as_strided(shape, strides), block, threshold, seed)
+    fill = dispatch.kernels(backend, "masking").prepare_blocks(block, threshold, like)
+    return lambda seed: (kept := allocate(), fill(kept, seed))
+
+
+def _draw_blocks(seed: Tensor, shape: Sequence[int], strides: Sequence[int], *settings: Any) -> tuple[Tensor, Tensor]:
+    return remembered(_block_drawer, (tuple(shape), tuple(strides), *settings), (seed,))(seed)
 
 
 def _sharing(like: Tensor, axes: int) -> Sharing | None:
@@ -171,6 +176,15 @@ apply_op.register_autograd(
 _OP = elementwise.Op(_launcher, ApplyMask, apply_op)
 
 
+def _masker(
+    draw: Callable[[Tensor], tuple], axes: int, kind: str, p: float, inplace: bool, backend: str, x: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """An eager call on tensors like x. `draw` gives a seed's mask and its survivors, if they are counted."""
+    strides = dense_strides(x)
+    launcher, settings = _launcher(strides, axes, kind, p, False, backend, x), (strides, axes, kind, p, True, backend)
+    return lambda x: elementwise.run(ApplyMask, launcher, x, inplace, draw(dispatch.draw_seed(x)), settings)
+
+
 def _multiply(x: Tensor, factors: Tensor, inplace: bool) -> Tensor:
     return x.mul_(factors) if inplace else x * factors
 
@@ -192,9 +206,8 @@ def _decide(axes: int, kind: str, p: float, inplace: bool, x: Tensor) -> Callabl
     if kind == "dropout" and x.is_cpu and not dispatch.forced() and _torch_multiplies_faster(x, axes):
         factors = factor_drawer(x.new_ones(_decision_shape(x, axes)), kind, p, backend)
         return lambda x: _multiply(x, factors(), inplace)
-    draw, strides = _drawer(math.prod(x.shape[:axes]), p, backend, x), dense_strides(x)
-    launcher, settings = _launcher(strides, axes, kind, p, False, backend, x), (strides, axes, kind, p, True, backend)
-    return lambda x: elementwise.run(ApplyMask, launcher, x, inplace, (draw(dispatch.draw_seed(x)), None), settings)
+    draw = _drawer(math.prod(x.shape[:axes]), p, backend, x)
+    return _masker(lambda seed: (draw(seed), None), axes, kind, p, inplace, backend, x)
 
 
 def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = False) -> Tensor:
@@ -215,14 +228,19 @@ def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = Fal
     return x.copy_(y) if inplace else y
 
 
+def _decide_blocks(p: float, block: int, x: Tensor) -> Callable[[Tensor], Tensor]:
+    if (backend := dispatch.select(x)) == "torch":
+        return lambda x: blocks_reference(x, p, block)
+    strides = dense_strides(x)
+    return _masker(_block_drawer(x.shape, strides, p, block, backend, x), _BLOCK_AXES, "dropout", p, False, backend, x)
+
+
 def drop_blocks(x: Tensor, p: float, block: int) -> Tensor:
     """DropBlock over a batch of maps that is not empty, with squares that fit them."""
-    backend = dispatch.select(x)
-    if backend == "torch":
+    if not torch.compiler.is_compiling():
+        return remembered(_decide_blocks, (p, block), (x,))(x)
+    if (backend := dispatch.select(x)) == "torch":
         return blocks_reference(x, p, block)
-    compiling, strides = torch.compiler.is_compiling(), dense_strides(x)
-    mask = (draw_blocks_op if compiling else _draw_blocks)(dispatch.draw_seed(x), x.shape, strides, p, block, backend)
-    forward, backward = ((strides, _BLOCK_AXES, "dropout", p, linear, backend) for linear in (False, True))
-    if compiling:
-        return apply_op(x, strides, *mask, *forward[1:])
-    return elementwise.run(ApplyMask, remembered(_launcher, forward, (x,)), x, False, mask, backward)
+    strides = dense_strides(x)
+    mask = draw_blocks_op(dispatch.draw_seed(x), x.shape, strides, p, block, backend)
+    return apply_op(x, strides, *mask, _BLOCK_AXES, "dropout", p, False, backend)

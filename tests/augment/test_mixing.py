@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fastreg
 from fastreg.augment import CutMix, MixUp
 from fastreg.ops.augment import mix, reference
 from tests.support import DTYPES, LAYOUTS, assert_matches
@@ -21,6 +22,15 @@ def test_kernel(device, dtype, layout, cut):
     expected = reference.mix(x.double(), draws[:, 0].double(), draws[:, 1:].double() if cut else None)
     assert_matches(y, expected[0])
     assert_matches(kept, expected[1])
+
+
+@pytest.mark.parametrize("cut", [False, True], ids=["blend", "cut"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_images_that_are_divided_into_bands(layout, cut):
+    x, shares = torch.randn(2, 3, 401, 303).to(memory_format=layout), torch.tensor([0.3, 0.9])
+    centres = torch.tensor([[0.5, 0.4], [0.3, 0.9]]) if cut else None
+    with fastreg.backend("numba"):
+        torch.testing.assert_close(mix(x, shares, centres), reference.mix(x, shares, centres))
 
 
 @pytest.mark.parametrize("gradient", [False, True], ids=["kernel", "reference"])

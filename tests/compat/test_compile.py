@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -102,6 +103,19 @@ def test_compiled_autograd_after_an_eager_forward():
         expected = step(model, x)
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
             assert_close(step(model, x), expected)
+
+
+@pytest.mark.parametrize(
+    ("side", "mode", "ops"), [(4, torch.enable_grad, 0), (64, torch.enable_grad, 1), (64, torch.no_grad, 0)]
+)
+def test_small_chains_are_left_to_the_compiler(side, mode, ops):
+    model, x, graphs = nn.Sequential(norm(), nn.ReLU()).double(), maps(shape=(2, 3, side, side)), []
+    eager = copy.deepcopy(model)
+    backend = aot_autograd(fw_compiler=lambda module, _: graphs.append(module.code) or module)
+    with mode(), fastreg.backend("auto"):
+        assert_close(torch.compile(model, backend=backend, fullgraph=True)(x), eager(x))
+    assert_close(model.state_dict(), eager.state_dict())
+    assert graphs[0].count("ops.fastreg.chain") == ops
 
 
 def test_a_change_of_backend_reaches_compiled_code():

@@ -9,6 +9,7 @@ import torch
 
 import fastreg
 from fastreg import nn
+from fastreg_kernels.cpu import runtime
 from tests.support import LAYOUTS
 
 
@@ -35,6 +36,36 @@ def test_the_thread_count_is_kept_and_changes_no_bit(layout):
         results.append((*step(x), nn.Dropout()(x), nn.GaussianNoise(1.0)(x)))
         assert torch.get_num_threads() == threads
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+WORK = {
+    "norm": lambda x: step(x),
+    "frozen norm": lambda x: nn.BatchNorm2d(x.shape[1]).eval()(x),
+    "pool": lambda x: nn.Sequential(nn.ReLU(), nn.Dropout(), nn.MaxPool2d(2))(x),
+    "dropout": nn.Dropout(),
+    "drop block": nn.DropBlock2d(0.1, 3),
+    "penalty": lambda x: fastreg.penalty(x, 1),
+    "mixing": lambda x: fastreg.augment.MixUp(2)(x, torch.zeros(len(x), dtype=torch.int64)),
+    "augmentation": lambda x: fastreg.augment.ImageAugment(30)(x),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(1, 3, 1200, 1200), (32, 3, 224, 224), (1, 64, 224, 224)])
+@pytest.mark.parametrize("name", WORK)
+def test_there_are_tasks_for_64_cores(name, shape, layout, monkeypatch):
+    busy, real = [], runtime.parallel_for
+
+    def parallel_for(tasks, grain, *kernel):
+        longest = -(-tasks // min(64, -(-tasks // grain)))  # as torch divides them
+        busy.append(tasks / (64 * longest))
+        real(tasks, grain, *kernel)
+
+    monkeypatch.setattr(runtime, "parallel_for", parallel_for)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    WORK[name](torch.ones(shape).contiguous(memory_format=layout))
+    finishes = 2 * (name == "norm")  # one short step in each direction adds up the partial sums
+    assert sum(share < 0.7 for share in busy) <= finishes and max(busy) >= 0.7
 
 
 class ThreadsStarted(torch.utils.data.Dataset):

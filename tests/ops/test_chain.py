@@ -117,10 +117,27 @@ def test_pools_at_every_small_size(layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["residual", "relu norm pool"])
-def test_outputs_that_are_written_past_the_caches(name, layout):
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("residual", (33, 16, 63, 64)), ("relu norm pool", (33, 16, 63, 64)), ("residual", (31, 17, 61, 63))],
+)
+def test_outputs_that_are_written_past_the_caches(name, shape, layout):
     with fastreg.backend("numba"):
-        check_chain(COMMON[name], maps((33, 16, 63, 64), layout, "cpu"))
+        check_chain(COMMON[name], maps(shape, layout, "cpu"))
+
+
+@settings(max_examples=40)
+@given(
+    channels=st.sampled_from([1, 2, 3, 7, 16, 17, 100, 1023, 1025, 2100]),
+    inner=st.sampled_from([1, 2, 3, 15, 17, 49, 63]),
+    rows=st.integers(2, 70),
+    norm=st.sampled_from(["batch", "running"]),
+)
+def test_planes_that_are_spread_over_the_lanes_and_rows_that_are_folded(channels, inner, rows, norm):
+    torch.manual_seed(0)
+    x = 2 * torch.randn(rows + 20_000 // (channels * inner), channels, inner, dtype=torch.float64) + 1
+    with fastreg.backend("numba"):
+        check_chain(Chain(norm=norm, post="relu", noise="dropout", amount=0.3), x)
 
 
 # Large enough that the Numba plan has several groups, splits of a batch, pieces of a plane, or folded rows.

@@ -154,3 +154,15 @@ def test_a_bad_std(std):
 def test_integers_are_refused_as_by_torch():
     with pytest.raises(RuntimeError, match="can't be cast"):
         F.dropout(torch.ones(4, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("shape", [(4, 5, 3, 3), (3, 5, 500, 501)], ids=["multiplied by torch", "streamed"])
+@pytest.mark.parametrize("layer", [nn.Dropout(0.3), nn.GaussianNoise(0.5), nn.GaussianDropout(0.3)], ids=repr)
+def test_the_default_backend_draws_the_kernels_numbers_at_any_size(layer, shape):
+    x, results = torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_(), []
+    for name, values in (("auto", x), ("numba", x.double())):
+        torch.manual_seed(1)
+        with fastreg.backend(name):
+            y = layer(values)
+        results.append((y.float(), *torch.autograd.grad(y.square().sum(), x)))
+    torch.testing.assert_close(*results)

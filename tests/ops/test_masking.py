@@ -96,6 +96,14 @@ def test_blocks_follow_the_stream(device, shape, block, p, layout):
     assert_scales(lambda x: F.drop_block2d(x, p, block), x, block_factors(shape, p, min(block, *shape[2:]), device))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(1, 2, 9, 9000), (2, 3, 100, 300)])
+def test_squares_that_cross_from_one_tasks_rows_into_anothers(shape, layout):
+    with fastreg.backend("numba"):
+        x = torch.randn(shape).to(memory_format=layout)
+        assert_scales(lambda x: F.drop_block2d(x, 0.3, 4), x, block_factors(shape, 0.3, 4, "cpu"))
+
+
 @pytest.mark.parametrize("name", ["numba", "torch"])
 def test_blocks_cover_what_torchvisions_cover(name):
     x = torch.ones(64, 64, 9, 12)

@@ -1,5 +1,6 @@
 """Image augmentation: 128 images are gathered from a uint8 data set, transformed, and returned as floats in [0, 1]."""
 
+import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -22,18 +23,18 @@ def _warp(**options: Any) -> ImageAugment:
     return ImageAugment(DEGREES, **shifts, zoom_range=ZOOM, horizontal_flip=True, **options)  # type: ignore[arg-type]
 
 
-def _data(settings: Settings, shape: Shape, layout: str) -> tuple[Tensor, Tensor]:
-    data = torch.randint(256, (4 * BATCH, *shape), dtype=torch.uint8, device=settings.device)
-    return data.contiguous(memory_format=LAYOUTS[layout]), torch.randperm(len(data), device=data.device)[:BATCH]
+def _data(settings: Settings, shape: Shape, layout: str, batch: int = BATCH) -> tuple[Tensor, Tensor]:
+    data = torch.randint(256, (4 * batch, *shape), dtype=torch.uint8, device=settings.device)
+    return data.contiguous(memory_format=LAYOUTS[layout]), torch.randperm(len(data), device=data.device)[:batch]
 
 
 def _check_warp(ours: ImageAugment, data: Tensor, indices: Tensor) -> None:
     """Warping the coordinates themselves, from the same seed, shows where grid_sample has to read."""
     sides = [torch.linspace(-1, 1, side, device=data.device) for side in data.shape[2:]]
-    coordinates = torch.stack(torch.meshgrid(*sides, indexing="ij")[::-1]).expand(BATCH, -1, -1, -1)
+    coordinates = torch.stack(torch.meshgrid(*sides, indexing="ij")[::-1]).expand(len(indices), -1, -1, -1)
     torch.manual_seed(1)
     grid = _warp()(coordinates).permute(0, 2, 3, 1)
-    if len(grid[:, grid.shape[1] // 2, grid.shape[2] // 2, 0].unique()) < BATCH // 2:
+    if len(grid[:, grid.shape[1] // 2, grid.shape[2] // 2, 0].unique()) < len(indices) // 2:
         raise WrongResult("the images share their transforms")
     torch.manual_seed(1)
     actual = ours(data, indices)
@@ -42,7 +43,7 @@ def _check_warp(ours: ImageAugment, data: Tensor, indices: Tensor) -> None:
 
 
 def _work(settings: Settings, ours: ImageAugment, data: Tensor, indices: Tensor, peers: dict[str, Run]) -> Work:
-    traffic = BATCH * data[0].numel() * (1 + settings.dtype.itemsize)
+    traffic = len(indices) * data[0].numel() * (1 + settings.dtype.itemsize)
     check = partial(_check_warp, ours, data, indices)
     return Work({OURS: partial(ours, data, indices), **peers}, check, traffic, capturable=False)
 
@@ -84,31 +85,42 @@ def batched(shape: Shape, layout: str, settings: Settings) -> Work:
 
 def _check_mix(ours: torch.nn.Module, x: Tensor) -> None:
     """An image's mean has to be the mean of the sources, weighted by its label."""
-    x = x + torch.arange(BATCH, device=x.device).remainder(CLASSES).view(-1, 1, 1, 1).mul(100).to(x)
-    mixed, targets = ours(x, torch.arange(BATCH, device=x.device) % CLASSES)
-    if targets.amax(1).mean() > 0.9:
+    labels = torch.arange(len(x), device=x.device) % CLASSES
+    x = x + (100 * labels).view(-1, 1, 1, 1).to(x) - x.mean((1, 2, 3), keepdim=True) + 0.5
+    mixed, targets = ours(x, labels)
+    if len(x) >= BATCH and targets.amax(1).mean() > 0.9:
         raise WrongResult("the images are not mixed")
     means = torch.arange(CLASSES, device=x.device) * 100.0 + 0.5
     require_close("the means", mixed.double().mean((1, 2, 3)).to(x.dtype), targets @ means)
 
 
-def mixing(name: str, shape: Shape, settings: Settings) -> Work:
+def mixing(name: str, shape: Shape, settings: Settings, batch: int = BATCH) -> Work:
     from torchvision.transforms import v2
 
-    x = torch.rand(BATCH, *shape, dtype=settings.dtype, device=settings.device)
-    labels = torch.randint(CLASSES, (BATCH,), device=x.device)
+    x = torch.rand(batch, *shape, dtype=settings.dtype, device=settings.device)
+    labels = torch.randint(CLASSES, (batch,), device=x.device)
     ours, peer = {"MixUp": MixUp, "CutMix": CutMix}[name](CLASSES), getattr(v2, name)(num_classes=CLASSES)
     runs: dict[str, Run] = {OURS: partial(ours, x, labels), "torchvision": partial(peer, x, labels)}
     return Work(runs, partial(_check_mix, ours, x), 2 * x.nbytes, capturable=False)
 
 
-def _name(shape: Shape) -> str:
-    return "×".join(map(str, (BATCH, *shape)))
+def untuned(name: str, batch: int, shape: Shape, settings: Settings) -> Work:
+    if name != "ImageAugment":
+        work = mixing(name, shape, settings, batch)
+        return dataclasses.replace(work, runs={OURS: work.runs[OURS], "stock": work.runs["torchvision"]})
+    data, indices = _data(settings, shape, "NCHW", batch)
+    peers: dict[str, Run] = {"stock": partial(_grid_sample, data, indices, settings.dtype)}
+    return _work(settings, _warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
+
+
+def _name(shape: Shape, batch: int = BATCH) -> str:
+    return "×".join(map(str, (batch, *shape)))
 
 
 _SMALL = [(1, 28, 28), (3, 32, 32)]
 _BATCHED = [(shape, "NCHW") for shape in [*_SMALL, (3, 96, 96), (3, 224, 224)]]
 _BATCHED += [(shape, "channels_last") for shape in [(3, 32, 32), (3, 224, 224)]]
+_UNTUNED = [(1, (1, 16, 16)), (2, (17, 7, 7)), (2, (4096, 7, 7)), (1, (3, 1000, 1000)), (24, (17, 99, 101))]
 
 GROUPS = [
     Group(
@@ -132,6 +144,16 @@ GROUPS = [
             Case(f"{name} {_name(shape)}", partial(mixing, name, shape))
             for name in ("MixUp", "CutMix")
             for shape in [(3, 32, 32), (3, 224, 224)]
+        ],
+        requires=["torchvision"],
+    ),
+    Group(
+        "augment_untuned",
+        "Augmentation of unusual batches",
+        [
+            Case(f"{name} {_name(shape, batch)}", partial(untuned, name, batch, shape))
+            for name in ("ImageAugment", "MixUp", "CutMix")
+            for batch, shape in _UNTUNED
         ],
         requires=["torchvision"],
     ),

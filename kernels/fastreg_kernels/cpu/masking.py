@@ -9,7 +9,7 @@ from torch import Tensor
 from fastreg_kernels.cpu import philox
 from fastreg_kernels.cpu.buffer import finish_streaming
 from fastreg_kernels.cpu.dropout import elementwise_launch, perturbed
-from fastreg_kernels.cpu.memory import placeholder, prefer_huge_pages
+from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.philox import MASK_SPAN
 from fastreg_kernels.cpu.runtime import Body, Step, kernel
 from fastreg_kernels.cpu.simd import (
@@ -75,41 +75,53 @@ def _clear_blocks() -> Body:
 
     lowest_bit = staged(lambda bits: Value(call_llvm("cttz.i64", I64, [bits.ir, BOOL(1)])))
 
-    # Corners are rare, so finding each one's square costs little beside drawing them.
+    # A task owns a band of the maps' rows, counted through all the maps, and draws each corner whose square may reach
+    # it. Corners are rare, so finding each one's square costs little beside drawing them.
     def body(begin: int, end: int, a: Any) -> None:
-        seed, cleared = a.seed[0], 0
-        columns = a.shape.column - a.block + 1
-        places = (a.shape.row - a.block + 1) * columns
-        first, stop = begin * places, end * places
-        for start in range(first - first % MASK_SPAN, stop, MASK_SPAN):
-            bits = corners(seed, start, a.threshold)
-            while bits:
-                place = start + lowest_bit(bits)
-                bits &= bits - 1
-                if first <= place < stop:
+        seed, height = a.seed[0], a.shape.row
+        rows, columns = height - a.block + 1, a.shape.column - a.block + 1
+        places = rows * columns
+        for task in range(begin, end):
+            top, bottom = task * a.band, min((task + 1) * a.band, a.shape.sample * a.shape.channel * height)
+            first = top // height * places + max(top % height - a.block + 1, 0) * columns
+            stop = bottom // height * places + min(bottom % height, rows) * columns
+            survivors = (bottom - top) * a.shape.column
+            for start in range(first - first % MASK_SPAN, stop, MASK_SPAN):
+                bits = corners(seed, start, a.threshold)
+                while bits:
+                    place = start + lowest_bit(bits)
+                    bits &= bits - 1
+                    if not first <= place < stop:
+                        continue
                     plane, within = place // places, place % places
                     corner = plane // a.shape.channel * a.strides.sample + plane % a.shape.channel * a.strides.channel
-                    corner += within // columns * a.strides.row + within % columns * a.strides.column
-                    for row in range(a.block):
+                    corner += within % columns * a.strides.column
+                    upper, above = within // columns, plane * height
+                    for row in range(max(upper, top - above), min(upper + a.block, bottom - above)):
                         for column in range(a.block):
                             at = corner + row * a.strides.row + column * a.strides.column
-                            cleared += a.kept[at]
+                            survivors -= a.kept[at]
                             a.kept[at] = 0
-        a.cleared[begin] = cleared
+            a.survivors[task] = survivors
 
     return body
 
 
-def draw_blocks(kept: Tensor, block: int, threshold: int, seed: Tensor) -> Tensor:
-    """Fill the dense 4-D mask, and return how many of its elements are kept."""
-    prefer_huge_pages(kept)
-    kept.fill_(1)
-    shape, strides = _Axes(*kept.shape), _Axes(*kept.stride())
-    cleared = seed.new_zeros(shape.sample * shape.channel)
-    _clear_blocks().bind(
-        kept=kept, cleared=cleared, seed=seed, threshold=threshold, block=block, shape=shape, strides=strides
-    ).run(len(cleared), 1 + _GRAIN // (shape.row * shape.column))
-    return kept.numel() - cleared.sum()
+def prepare_blocks(block: int, threshold: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function (kept, seed) that fills a flat mask in the order of the dense 4-D `like`, and returns how many of its
+    elements are kept."""
+    shape, strides = _Axes(*like.shape), _Axes(*like.stride())
+    band = max(_GRAIN // shape.column, block)
+    counts = placeholder(torch.int64, -(-like.numel() // (band * shape.column)))
+    numbers = {"threshold": threshold, "block": block, "band": band, "shape": shape, "strides": strides}
+    bound = _clear_blocks().bind(kept=like, survivors=counts, seed=placeholder(torch.int64), **numbers)
+    clear, new_counts = bound.reusable(Step(len(counts))), allocator(counts)
+
+    def draw(kept: Tensor, seed: Tensor) -> Tensor:
+        clear(kept.fill_(1), survivors := new_counts(), seed)
+        return survivors.sum()
+
+    return draw
 
 
 @kernel

@@ -98,16 +98,19 @@ def fastreg_count_kept(kept: tl.tensor, survivors: tl.tensor, size: tl.int64, TI
     tl.atomic_add(survivors, tl.sum(found.to(tl.int32)).to(tl.int64), sem="relaxed")
 
 
-def draw_blocks(kept: Tensor, block: int, threshold: int, seed: Tensor) -> Tensor:
-    """Fill the dense 4-D mask, and return how many of its elements are kept."""
+def _draw_blocks(block: int, threshold: int, like: Tensor, kept: Tensor, seed: Tensor) -> Tensor:
     kept.fill_(1)
-    samples, channels, height, width = kept.shape
+    samples, channels, height, width = like.shape
     rows, columns = height - block + 1, width - block + 1
     places, survivors = samples * channels * rows * columns, seed.new_zeros(())
-    scalars = (places, threshold, block, channels, rows, columns, *kept.stride())
+    scalars = (places, threshold, block, channels, rows, columns, *like.stride())
     fastreg_clear_blocks(-(-places // _WARP_PLACES), (kept, seed), scalars, warps=1, PLACES=_WARP_PLACES)
     fastreg_count_kept(-(-kept.numel() // _COUNTED), (kept, survivors), (kept.numel(),), TILE=_COUNTED)
     return survivors
+
+
+def prepare_blocks(block: int, threshold: int, like: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    return functools.partial(_draw_blocks, block, threshold, like)
 
 
 @device_function

@@ -43,22 +43,24 @@ def _mix(cut: bool) -> Body:
         row_size = a.width * a.depth
         size = a.height * row_size
         for task in range(begin, end):
-            n = task // a.planes
-            own, other = task * size, (task - a.planes if n else task + (a.images - 1) * a.planes) * size
+            plane, band = task // a.bands, task % a.bands
+            first, last = a.height * band // a.bands, a.height * (band + 1) // a.bands
+            n, start, stop = plane // a.planes, first * row_size, last * row_size
+            own, other = plane * size, (plane - a.planes if n else plane + (a.images - 1) * a.planes) * size
             share = a.shares[n]
             if cut or share == 1:
-                for i in range(0, size, LANES):
-                    _copy(a, own, own, i, size)
+                for i in range(start, stop, LANES):
+                    _copy(a, own, own, i, stop)
             else:
-                for i in range(0, size, LANES):
-                    _blend(a, own, other, i, size, share)
+                for i in range(start, stop, LANES):
+                    _blend(a, own, other, i, stop, share)
             if cut:
                 top, bottom, left, right = _box(a, n)
                 share = 1 - (bottom - top) * (right - left) / (a.height * a.width)
-                for row in range(top, bottom):
+                for row in range(max(top, first), min(bottom, last)):
                     for i in range(left * a.depth, right * a.depth, LANES):
                         _copy(a, own + row * row_size, other + row * row_size, i, right * a.depth)
-            if task == n * a.planes:
+            if task == n * a.planes * a.bands:
                 a.kept[n] = share
 
     return body
@@ -67,7 +69,9 @@ def _mix(cut: bool) -> Body:
 def mix(x: Tensor, shares: Tensor, centres: Tensor | None, y: Tensor, kept: Tensor) -> None:
     images, channels, height, width = x.shape
     planes, depth = (channels, 1) if x.is_contiguous() else (1, channels)
-    sizes = {"images": images, "planes": planes, "height": height, "width": width, "depth": depth}
+    size = height * width * depth
+    bands = min(height, max(1, size // _VALUES_PER_THREAD))  # of rows, so that a few large images fill many cores
+    sizes = {"bands": bands, "images": images, "planes": planes, "height": height, "width": width, "depth": depth}
     prefer_huge_pages(y)
     launch = _mix(centres is not None).bind(x=x, shares=shares, centres=centres, y=y, kept=kept, **sizes)
-    launch.run(images * planes, -(-_VALUES_PER_THREAD // (height * width * depth)))
+    launch.run(images * planes * bands, -(-_VALUES_PER_THREAD // size))
