@@ -32,6 +32,7 @@ from fastreg_kernels.noise import Terms
 
 _TASK = 4096  # elements
 _GRAIN = 32768  # elements per thread
+_BANDS = 2  # of DropBlock, per thread
 _AHEAD = 1024  # elements to prefetch by
 
 Place = tuple[Value, Value, Value]
@@ -111,11 +112,11 @@ def prepare_blocks(block: int, threshold: int, like: Tensor) -> Callable[[Tensor
     """A function (kept, seed) that fills a flat mask in the order of the dense 4-D `like`, and returns how many of its
     elements are kept."""
     shape, strides = _Axes(*like.shape), _Axes(*like.stride())
-    band = max(_GRAIN // shape.column, block)
+    band = max(_GRAIN // _BANDS // shape.column, block)
     counts = placeholder(torch.int64, -(-like.numel() // (band * shape.column)))
     numbers = {"threshold": threshold, "block": block, "band": band, "shape": shape, "strides": strides}
     bound = _clear_blocks().bind(kept=like, survivors=counts, seed=placeholder(torch.int64), **numbers)
-    clear, new_counts = bound.reusable(Step(len(counts))), allocator(counts)
+    clear, new_counts = bound.reusable(Step(len(counts), _BANDS)), allocator(counts)
 
     def draw(kept: Tensor, seed: Tensor) -> Tensor:
         clear(kept.fill_(1), survivors := new_counts(), seed)

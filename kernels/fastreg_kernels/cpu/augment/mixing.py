@@ -10,7 +10,7 @@ from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import I64, LANES, Value, call, first_lanes, fma, splat
 from fastreg_kernels.cpu.staging import staged
 
-_VALUES_PER_THREAD = 32768
+_VALUES_PER_THREAD, _BAND_VALUES = 32768, 8192
 
 
 @staged
@@ -70,8 +70,8 @@ def mix(x: Tensor, shares: Tensor, centres: Tensor | None, y: Tensor, kept: Tens
     images, channels, height, width = x.shape
     planes, depth = (channels, 1) if x.is_contiguous() else (1, channels)
     size = height * width * depth
-    bands = min(height, max(1, size // _VALUES_PER_THREAD))  # of rows, so that a few large images fill many cores
+    bands = min(height, max(1, size // _BAND_VALUES))  # of rows, so that a few large images fill many cores
     sizes = {"bands": bands, "images": images, "planes": planes, "height": height, "width": width, "depth": depth}
     prefer_huge_pages(y)
     launch = _mix(centres is not None).bind(x=x, shares=shares, centres=centres, y=y, kept=kept, **sizes)
-    launch.run(images * planes * bands, -(-_VALUES_PER_THREAD // size))
+    launch.run(images * planes * bands, -(-_VALUES_PER_THREAD * bands // size))
