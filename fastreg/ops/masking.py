@@ -20,11 +20,10 @@ from fastreg.ops.memo import remembered
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import terms
 
-# Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch.
-_KERNEL_BYTES = 8 << 20
-# The dropout kernel still draws the factors from this many decisions, as torch's Bernoulli sampler is slow, and for
-# eager calls on the CPU from this size.
-_DRAWN_DECISIONS, _DRAWN_BYTES = 2048, 1 << 19
+# Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch. Alpha dropout wins
+# sooner in eager calls on the CPU, as torch takes two passes.
+_KERNEL_BYTES, _ALPHA_KERNEL_BYTES = 8 << 20, 2 << 20
+_DRAWN_DECISIONS = 2048  # from here the dropout kernel still draws the factors: torch's Bernoulli sampler is slow
 _KEPT_DECISIONS = 4096  # the most factors that are drawn from a remembered tensor of ones
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
 _BLOCK_AXES = 4
@@ -190,10 +189,10 @@ def _multiply(x: Tensor, factors: Tensor, inplace: bool) -> Tensor:
 
 
 def _torch_multiplies_faster(x: Tensor, axes: int) -> bool:
-    """On the CPU: if x is in cache, or a slice that the kernel would first copy, or has narrow rows."""
+    """On the CPU: if x is a slice that the kernel would first copy, or has narrow rows."""
     if math.prod(x.shape[:axes]) > _KEPT_DECISIONS:
         return False
-    if x.nbytes < _KERNEL_BYTES or x.stride() != dense_strides(x):
+    if x.stride() != dense_strides(x):
         return True
     sharing = _sharing(x, axes)
     return sharing is None or 1 < sharing.inner < _NARROW_ROW
@@ -215,7 +214,9 @@ def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = Fal
     compiling, size = torch.compiler.is_compiling(), x.numel() * x.element_size()
     # A traced size is not compared: that would tie an export to one side of the threshold.
     comparable = type(size) is int and not (compiling and dispatch.exporting()) and not dispatch.forced()
-    if comparable and size < (_DRAWN_BYTES if x.is_cpu and not compiling else _KERNEL_BYTES):
+    if comparable and size < (
+        _ALPHA_KERNEL_BYTES if kind != "dropout" and x.is_cpu and not compiling else _KERNEL_BYTES
+    ):
         if kind != "dropout" or math.prod(x.shape[:axes]) < _DRAWN_DECISIONS:
             return features_reference(x, axes, kind, p, inplace)
         return _multiply(x, perturb(x.new_ones(_decision_shape(x, axes)), kind, p), inplace)

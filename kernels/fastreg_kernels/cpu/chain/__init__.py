@@ -32,12 +32,11 @@ class Numbers(NamedTuple):
     population: float  # what the sums are divided by
 
 
-def _plan(chain: Chain, x: Tensor, y: Tensor, sums_as_it_writes: bool = False) -> tuple[Plan, tuple]:
+def _plan(chain: Chain, x: Tensor, y: Tensor) -> tuple[Plan, tuple]:
     """The plan, and the kernels' compile-time choices."""
     shape = x.shape if chain.norm or chain.window else torch.Size((1, 1, x.numel()))  # channels do not matter
     walk = choose_walk(shape, x.is_contiguous(), chain.window > 0) if chain.norm or chain.window else PLANES
-    ordered = not chain.window and (walk == PLANES or not sums_as_it_writes)
-    plan = make_plan(shape, walk, y.shape if chain.window else None, x.itemsize, 1 + (chain.norm == "batch"), ordered)
+    plan = make_plan(shape, walk, y.shape if chain.window else None, x.itemsize, 1 + (chain.norm == "batch"))
     return plan, (chain[:_STRUCTURE], walk, walk == PLANES and chain.window > 0 and is_narrow(chain, shape[3]))
 
 
@@ -100,7 +99,7 @@ def prepare_forward(chain: Chain, like: Forward) -> Launch:
 def prepare_backward(chain: Chain, like: Backward) -> Launch:
     size, measured = like.grad_x.numel(), chain.norm == "batch"
     summing = measured or like.grad_weight is not None or like.grad_bias is not None
-    plan, choices = _plan(chain, like.grad_x, like.grad_y, summing and not measured)
+    plan, choices = _plan(chain, like.grad_x, like.grad_y)
     draw = _random(chain, like.seed, size)
     bound = backward_kernel(*choices, summing, measured and like.grad_residual is not None).bind(
         **dict(zip(_BACKWARD_NAMES, like, strict=True)),

@@ -19,7 +19,7 @@ from fastreg_kernels.noise import MASKED
 Vector = tuple[Value, Value | None, Value]  # position, mask, gradient
 
 
-def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector) -> Value:
+def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector, in_runs: bool) -> Value:
     """Back through the noise and the second activation, which also gives the residual's gradient."""
     position, mask, grad = vector
     if chain.noise and chain.noise != "gaussian_noise":
@@ -27,7 +27,7 @@ def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector) -> Valu
         grad = perturbed(kind, a.terms, grad, random_at(chain, a, position))
     grad = differentiate(chain.post, a.numbers.post_slope, values.before_post, grad)
     if a.grad_residual is not None:
-        a.grad_residual.store(position, grad, mask)
+        write(a, a.grad_residual, in_runs, position, mask, grad)
     return grad
 
 
@@ -59,15 +59,16 @@ def _walk(
 def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, resumes: bool) -> Body:
     """`resumes`: the second sweep starts from the residual's gradient, which the first one has stored."""
     chain, planar = Chain(*structure), way == PLANES
+    reduces_in_runs, applies_in_runs = planar and not chain.window, not chain.window
 
     def reduce(a: Any, k: Coefficients, vectors: list[Vector]) -> Terms:
         terms = []
         for position, mask, incoming in vectors:
             values = trace(chain, a, k, position, mask)
-            grad = _to_norm_output(chain, a, values, (position, mask, incoming))
+            grad = _to_norm_output(chain, a, values, (position, mask, incoming), reduces_in_runs)
             terms.append((grad, grad * values.centred))
             if chain.norm == "running":  # its input gradient does not wait for the sums
-                write(a, position, mask, _to_input(chain, a, k, values, grad))
+                write(a, a.out, reduces_in_runs, position, mask, _to_input(chain, a, k, values, grad))
         plain, weighted = (sum(column[1:], column[0]).to(F64) for column in zip(*terms, strict=True))
         return plain, weighted, None
 
@@ -75,12 +76,13 @@ def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, res
         for position, mask, grad in vectors:
             if not chain.winners_suffice():
                 values = trace(chain, a, k, position, mask)
-                grad = _to_input(chain, a, k, values, _to_norm_output(chain, a, values, (position, mask, grad)))
-            write(a, position, mask, grad)
+                grad = _to_norm_output(chain, a, values, (position, mask, grad), applies_in_runs)
+                grad = _to_input(chain, a, k, values, grad)
+            write(a, a.out, applies_in_runs, position, mask, grad)
 
     def resume(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
         values = trace(chain, a, k, position, mask, with_residual=False)
-        write(a, position, mask, _to_input(chain, a, k, values, read(a, a.grad_residual, position, mask)))
+        write(a, a.out, True, position, mask, _to_input(chain, a, k, values, read(a, a.grad_residual, position, mask)))
 
     if not summing:
         return assemble(

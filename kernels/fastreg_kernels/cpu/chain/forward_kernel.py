@@ -41,7 +41,7 @@ def forward_kernel(structure: tuple, way: str, narrow: bool) -> Body:
     chain, planar = Chain(*structure), way == PLANES
 
     def write_flat(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
-        write(a, position, mask, _evaluate(chain, a, k, position, mask)[0])
+        write(a, a.out, True, position, mask, _evaluate(chain, a, k, position, mask)[0])
 
     def write_pooled(a: Any, k: Coefficients, site: Site) -> None:
         pooling.pool(chain, narrow, a, site, partial(_evaluate, chain, a, k))

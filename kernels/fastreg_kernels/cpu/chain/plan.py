@@ -43,7 +43,8 @@ class Plan(NamedTuple):
     pieces: int  # of the splits, how many divide a plane
     tile: int  # rows
     ahead: int  # the distance to prefetch at
-    streams: int  # whether to write past the caches, which saves reading each line first
+    streams_runs: int  # whether to write past the caches, which saves reading each line first
+    streams_strips: int  # the same out of order, where each vector has to fill its lines
     # Only for a pool:
     batch: int
     height: int
@@ -92,10 +93,7 @@ def _split_count(groups: int, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def make_plan(
-    shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | None, itemsize: int, sweeps: int, ordered: bool
-) -> Plan:
-    """`ordered` says that the output is written in runs, and not by strips or by pool windows."""
+def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | None, itemsize: int, sweeps: int) -> Plan:
     batch, channels = shape[:2]
     size = math.prod(shape)
     per_channel, inner = size // channels, 1 if walk == ROWS else math.prod(shape[2:])
@@ -120,12 +118,12 @@ def make_plan(
     if size * itemsize <= _CACHED_BYTES:
         ahead = 0
     run_bytes = itemsize * (inner if walk == PLANES else size if groups == 1 else group * inner)
-    if ordered:
-        whole_lines = run_bytes % LINE_BYTES == 0 or run_bytes >= _STREAMED_RUN_BYTES
-    else:
-        whole_lines = walk != PLANES and channels * inner * fold % LANES == 0 and itemsize * LANES >= LINE_BYTES
-    streams = whole_lines and size * itemsize * sweeps >= STREAMED_BYTES  # backward doubles what is in use
+    large = size * itemsize * sweeps >= STREAMED_BYTES  # backward doubles what is in use
+    streams = (
+        large and (run_bytes % LINE_BYTES == 0 or run_bytes >= _STREAMED_RUN_BYTES),
+        large and walk != PLANES and channels * inner * fold % LANES == 0 and itemsize * LANES >= LINE_BYTES,
+    )
     maps: tuple[int, ...] = (0,) * 5
     if pooled_shape:
         maps = (*shape[2:], *pooled_shape[2:], ahead * math.prod(pooled_shape) // size)
-    return Plan(size, rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, streams, batch, *maps)
+    return Plan(size, rows, channels, inner, fold, group, groups, splits, pieces, tile, ahead, *streams, batch, *maps)

@@ -27,9 +27,9 @@ def read(a: Any, stream: Buffer, position: Value, mask: Value | None) -> Value:
     return stream.load(position, mask)
 
 
-def write(a: Any, position: Value, mask: Value | None, value: Value) -> None:
-    """Store into an output of x's shape."""
-    a.out.write(position, value, a.plan.streams, mask)
+def write(a: Any, output: Buffer, in_runs: bool, position: Value, mask: Value | None, value: Value) -> None:
+    """Store into an output of x's shape. `in_runs` is False in a walk by strips or by pool windows."""
+    output.write(position, value, a.plan.streams_runs if in_runs else a.plan.streams_strips, mask)
 
 
 def trace(
