@@ -23,7 +23,7 @@ from fastreg_kernels.noise import terms
 # Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch. Alpha dropout wins
 # sooner in eager calls on the CPU, as torch takes two passes.
 _KERNEL_BYTES, _ALPHA_KERNEL_BYTES = 8 << 20, 2 << 20
-_DRAWN_DECISIONS = 2048  # from here the dropout kernel still draws the factors: torch's Bernoulli sampler is slow
+_DRAWN_DECISIONS = 2048  # from here a kernel still draws the decisions: torch's Bernoulli sampler is slow
 _KEPT_DECISIONS = 4096  # the most factors that are drawn from a remembered tensor of ones
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
 _BLOCK_AXES = 4
@@ -217,9 +217,10 @@ def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = Fal
     if comparable and size < (
         _ALPHA_KERNEL_BYTES if kind != "dropout" and x.is_cpu and not compiling else _KERNEL_BYTES
     ):
-        if kind != "dropout" or math.prod(x.shape[:axes]) < _DRAWN_DECISIONS:
+        if math.prod(x.shape[:axes]) < _DRAWN_DECISIONS or not (kind == "dropout" or x.is_cpu):
             return features_reference(x, axes, kind, p, inplace)
-        return _multiply(x, perturb(x.new_ones(_decision_shape(x, axes)), kind, p), inplace)
+        if kind == "dropout":
+            return _multiply(x, perturb(x.new_ones(_decision_shape(x, axes)), kind, p), inplace)
     if not compiling:
         return remembered(_decide, (axes, kind, p, inplace), (x,))(x)
     if (backend := dispatch.select(x)) == "torch" or x.numel() == 0:

@@ -10,7 +10,7 @@ from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
 
 STREAMED_BYTES = 12 << 20  # from here an input and its output overflow a thread's share of the last cache
-LINE_BYTES = 64
+LINE_BYTES, _PAGE_BYTES = 64, 4096
 
 _STORED = {
     torch.float64: F64,
@@ -29,13 +29,10 @@ def _is_full(mask: Value) -> Value:
     return mask.view(ir.IntType(mask.lanes)) == -1
 
 
-def _branch_on_full(mask: Value, full: Callable[[], Any], partial: Callable[[], Any]) -> Any:
-    """Masked accesses are slow without AVX-512, so take the plain one when no lane is masked."""
-    if target.HAS_MASKS:
-        return partial()
+def _branch(condition: Value, usual: Callable[[], Any], other: Callable[[], Any]) -> Any:
     builder, outcomes = simd.builder, []
-    with builder.if_else(_is_full(mask).ir, likely=True) as branches:
-        for branch, access in zip(branches, (full, partial), strict=True):
+    with builder.if_else(condition.ir, likely=True) as branches:
+        for branch, access in zip(branches, (usual, other), strict=True):
             with branch:
                 outcomes.append((access(), builder.block))
     if isinstance(outcomes[0][0].type, ir.VoidType):
@@ -46,8 +43,13 @@ def _branch_on_full(mask: Value, full: Callable[[], Any], partial: Callable[[], 
     return merged
 
 
+def _branch_on_full(mask: Value, full: Callable[[], Any], partial: Callable[[], Any]) -> Any:
+    """Masked accesses are slow without AVX-512, so take the plain one when no lane is masked."""
+    return partial() if target.HAS_MASKS else _branch(_is_full(mask), full, partial)
+
+
 class Buffer:
-    """A tensor's memory, indexed in elements. Masked-off lanes are not touched, and load as zero."""
+    """A tensor's memory, indexed in elements. Masked-off lanes are not written, and load as zero."""
 
     def __init__(self, address: ir.Value, dtype: torch.dtype) -> None:
         if dtype == torch.float16 and not target.HAS_FLOAT16:
@@ -95,7 +97,16 @@ class Buffer:
         if mask is None:
             return self._decode(plain())
         name, arguments = f"masked.load.{simd.type_suffix(kind)}.p0", [pointer, I32(1), mask.ir, kind(None)]
-        return self._decode(_branch_on_full(mask, plain, lambda: simd.call_llvm(name, kind, arguments)))
+
+        def masked() -> ir.Value:
+            return simd.call_llvm(name, kind, arguments)
+
+        if target.HAS_MASKS or not target.IS_X86 or self.dtype.itemsize >= 4:
+            return self._decode(_branch_on_full(mask, plain, masked))
+        # AVX2 would load narrow lanes one by one. A vector within the page of a lane that is wanted cannot fault.
+        offset = Value(simd.builder.ptrtoint(pointer, I64)) & (_PAGE_BYTES - 1)
+        safe = (offset <= _PAGE_BYTES - kind.count * self.dtype.itemsize) & (mask.view(ir.IntType(kind.count)) != 0)
+        return self._decode(_branch(safe, lambda: simd.builder.select(mask.ir, plain(), kind(None)), masked))
 
     def store(self, index: Any, value: Value, mask: Value | None = None) -> None:
         self._store_encoded(index, self._encode(value), mask)
