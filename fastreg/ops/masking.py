@@ -20,9 +20,9 @@ from fastreg.ops.memo import remembered
 from fastreg_kernels.masking import Sharing
 from fastreg_kernels.noise import terms
 
-# Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch. Alpha dropout wins
-# sooner in eager calls on the CPU, as torch takes two passes.
-_KERNEL_BYTES, _ALPHA_KERNEL_BYTES = 8 << 20, 2 << 20
+# Below this size a kernel cannot win back the Python around it, and "auto" multiplies in torch. An eager call on the
+# CPU wins sooner where torch is slow: it takes two passes for alpha dropout, and more arithmetic for bfloat16.
+_KERNEL_BYTES, _EARLY_KERNEL_BYTES = 8 << 20, 2 << 20
 _DRAWN_DECISIONS = 2048  # from here a kernel still draws the decisions: torch's Bernoulli sampler is slow
 _KEPT_DECISIONS = 4096  # the most factors that are drawn from a remembered tensor of ones
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
@@ -214,9 +214,8 @@ def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = Fal
     compiling, size = torch.compiler.is_compiling(), x.numel() * x.element_size()
     # A traced size is not compared: that would tie an export to one side of the threshold.
     comparable = type(size) is int and not (compiling and dispatch.exporting()) and not dispatch.forced()
-    if comparable and size < (
-        _ALPHA_KERNEL_BYTES if kind != "dropout" and x.is_cpu and not compiling else _KERNEL_BYTES
-    ):
+    early = (kind != "dropout" or x.dtype is torch.bfloat16) and x.is_cpu and not compiling
+    if comparable and size < (_EARLY_KERNEL_BYTES if early else _KERNEL_BYTES):
         if math.prod(x.shape[:axes]) < _DRAWN_DECISIONS or not (kind == "dropout" or x.is_cpu):
             return features_reference(x, axes, kind, p, inplace)
         if kind == "dropout":

@@ -191,7 +191,7 @@ def test_auto_uses_the_stream_unless_the_input_is_small(shape, inplace):
 
 
 def test_an_output_large_enough_to_bypass_the_caches():
-    x = torch.randn(5, 9, 217, 217)
+    x = torch.randn(5, 9, 271, 271)
     with fastreg.backend("numba"):
         assert torch.equal(seeded(F.dropout2d, x, 0.5), x * 2 * stream_mask((5, 9, 1, 1), 0.5, "cpu"))
 
