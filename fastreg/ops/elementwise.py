@@ -18,9 +18,9 @@ class Launcher:
     __slots__ = ("allocate", "launch", "laid_out")
 
     def __init__(self, backend: str, x: Tensor, strides: Sequence[int], prepare: Callable[[Tensor], Launch]) -> None:
-        """`strides` are the output's. `prepare` gets a tensor like the output."""
-        like = torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")
+        """`strides` are the output's. `prepare` gets a tensor like the output, and may not keep it."""
         self.laid_out = x.stride() == tuple(strides)
+        like = x if self.laid_out else torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")
         self.allocate = dispatch.kernels(backend, "memory").allocator(like, x.device)
         self.launch: Launch = prepare(like) if x.numel() else lambda *_: None
 

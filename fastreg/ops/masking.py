@@ -84,7 +84,9 @@ def _block_drawer(
 ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """From a seed to the mask, flat but in the order of these strides, and how many elements it keeps."""
     like = torch.empty_strided(shape, strides, dtype=torch.uint8, device="meta")
-    allocate = dispatch.kernels(backend, "memory").allocator(_allocate_mask(like, like.numel()), x.device)
+    allocate = dispatch.kernels(backend, "memory").allocator(
+        torch.empty(like.numel(), dtype=torch.uint8, device="meta"), x.device
+    )
     threshold = terms("dropout", _corner_rate(p, shape[2], shape[3], block)).threshold
     fill = dispatch.kernels(backend, "masking").prepare_blocks(block, threshold, like)
     return lambda seed: (kept := allocate(), fill(kept, seed))
@@ -108,7 +110,7 @@ def _prepare(axes: int, kind: str, p: float, linear: bool, backend: str, like: T
     if sharing := _sharing(like, axes):
         prepare = dispatch.kernels(backend, "masking").prepare
         return prepare("dropout" if linear else kind, terms(kind, p), sharing, like, axes == _BLOCK_AXES)
-    launch = _prepare(axes, kind, p, linear, backend, like.contiguous())
+    launch = _prepare(axes, kind, p, linear, backend, torch.empty(like.shape, dtype=like.dtype, device="meta"))
 
     def rearranged(x: Tensor, y: Tensor, *mask: Tensor | None) -> None:
         launch(contiguous := x.contiguous(), contiguous, *mask)

@@ -19,6 +19,7 @@ Decision = TypeVar("Decision")
 Guard = Callable[[Sequence[Any]], bool]
 
 _KEYS, _VARIANTS = 2048, 32  # bounds for programs whose shapes or rates never repeat
+_SEEN: tuple[Guard, Any] = (lambda tensors: False, None)
 _data_ptr, _is_grad_enabled = Tensor.data_ptr, torch.is_grad_enabled
 
 
@@ -66,6 +67,8 @@ def remembered(decide: Callable[..., Decision], settings: tuple, tensors: Sequen
             if guard(tensors):
                 return decision
     decision = decide(*settings, *tensors)
-    if not dispatch.opaque(*tensors) and (guard := _guard(tensors))(tensors):
+    if not variants:  # a shape may never come again, so it is remembered from its second call
+        variants.append(_SEEN)
+    elif not dispatch.opaque(*tensors) and (guard := _guard(tensors))(tensors):
         variants[:] = [(guard, decision), *variants[: _VARIANTS - 1]]
     return decision

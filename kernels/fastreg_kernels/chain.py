@@ -1,7 +1,7 @@
 """What a fused chain computes, and the tensors that both backends' launches take.
 
 `prepare_forward` and `prepare_backward` take a chain and example tensors, which may be on the meta device, and return a
-`Launch` for tensors of the same shapes, strides and dtypes.
+`Launch` for tensors of the same shapes and dtypes, in the layout of x or of its gradient. They keep no example.
 
 Launches check nothing and allocate only scratch space. No tensor is empty. Activations (x, residual, y, winners and
 their gradients) are dense in one layout, contiguous or channels last, and all but `winners` have one dtype. Vectors

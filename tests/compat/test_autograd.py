@@ -95,6 +95,7 @@ def test_a_lossy_hook_leaves_the_statistics_and_the_seed_exact(device):
 @every_subject
 def test_gradients_that_a_kernel_cannot_read(device, name):
     module, x = build(name, device), maps(device)
+    module(x)  # so that the next call is remembered
     y = module(x)
 
     def pull(grad, **options):

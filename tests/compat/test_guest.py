@@ -36,6 +36,11 @@ assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 nn.Dropout()(torch.ones(3, dtype=torch.float64, requires_grad=True)).sum().backward()
 assert heavy & sys.modules.keys() == {"numba", "llvmlite"}
 assert "fastreg_kernels.cpu.chain" not in sys.modules
+
+x = torch.ones(9, 3, 9, 9, dtype=torch.float64).to(memory_format=torch.channels_last).requires_grad_()
+layers = nn.Sequential(nn.BatchNorm2d(3).double(), nn.ReLU(), nn.MaxPool2d(2), nn.DropBlock2d(0.1, 2), nn.Dropout())
+layers(x).sum().backward()
+assert heavy & sys.modules.keys() == {"numba", "llvmlite"}
 """
 
 

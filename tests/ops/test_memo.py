@@ -43,9 +43,14 @@ def decide(*_):
     return object()
 
 
+def learnt(settings, tensors):
+    remembered(decide, settings, tensors)
+    return remembered(decide, settings, tensors)
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_decision_serves_like_tensors_only(change):
-    first = remembered(decide, (), (torch.ones(3), torch.ones(3, 3)))
+    first = learnt((), (torch.ones(3), torch.ones(3, 3)))
     assert remembered(decide, (), (torch.ones(3), torch.zeros(3, 3))) is first
     assert remembered(decide, (), (torch.ones(3), CHANGES[change](torch.ones(3, 3)))) is not first
     assert remembered(decide, (), (torch.ones(3), torch.ones(3, 3))) is first
@@ -53,10 +58,10 @@ def test_a_decision_serves_like_tensors_only(change):
 
 def test_settings_and_modes_count():
     x = (torch.ones(3),)
-    decisions = [remembered(decide, (), x), remembered(decide, (1,), x)]
+    decisions = [learnt((), x), learnt((1,), x)]
     for mode in (torch.no_grad(), fastreg.backend("torch"), torch.autograd.forward_ad.dual_level()):
         with mode:
-            decisions.append(remembered(decide, (), x))
+            decisions.append(learnt((), x))
     assert len(set(decisions)) == 5
 
 
@@ -71,21 +76,25 @@ def test_settings_and_modes_count():
 )
 def test_a_tracer_sees_a_layer_that_has_run_before(trace):
     layer, (x, other) = nn.BatchNorm1d(3).double().eval(), torch.randn(2, 4, 3, dtype=torch.float64)
-    expected = layer(other)
+    expected, _ = layer(other), layer(other)
     assert_close(trace(layer, x)(other), expected)
 
 
 def test_one_tensor_in_two_places():
     x, other = torch.ones(3), torch.ones(3)
     for attempt, (first, second) in enumerate([((x, x), (x, other)), ((x, other), (x, x))]):
-        remembered(decide, (attempt,), first)
+        learnt((attempt,), first)
         assert remembered(decide, (attempt,), second) is remembered(decide, (attempt,), second)
 
 
 def test_no_tensor_is_kept():
-    layers, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Tanh(), nn.Dropout()), torch.ones(999, 3)
-    y = layers(x.requires_grad_())
-    y.sum().backward()
+    layers, x = (
+        nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Tanh(), nn.Dropout(), nn.FeatureAlphaDropout()),
+        torch.ones(999, 3),
+    )
+    for _ in range(3):  # until both directions are remembered
+        y = layers(x.requires_grad_())
+        y.sum().backward()
     references = [weakref.ref(tensor) for tensor in (x, y, layers[0].weight, layers[0].running_mean)]
     del layers, x, y
     gc.collect()
@@ -107,7 +116,7 @@ EDITS = [
 def test_a_layer_follows_each_edit(edits):
     layers = [library.BatchNorm1d(3).double() for library in (nn, torch.nn)]
     x, grad = torch.randn(2, 5, 3, dtype=torch.float64)
-    for edit in (lambda layer: None, *edits):
+    for edit in (*[lambda layer: None] * 3, *edits):
         results = []
         for layer in layers:
             edit(layer)

@@ -29,35 +29,39 @@ def needed(chain: Chain) -> tuple[bool, bool]:
     return not chain.winners_suffice(), bool(chain.post)
 
 
+def _empty(
+    like: Tensor, shape: Sequence[int], layout: torch.memory_format | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """On the meta device `empty_like` and `new_empty` run in Python, ten times as slowly, and import SymPy."""
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
+
+
 def allocate_forward(
     chain: Chain, x: Tensor, layout: torch.memory_format, differentiable: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, the statistics and the winners."""
-    stats = x.new_empty((2, x.shape[1]), dtype=torch.float64) if chain.norm else None
+    stats = _empty(x, (2, x.shape[1]), dtype=torch.float64) if chain.norm else None
     if not chain.window:
-        return torch.empty_like(x, memory_format=layout), stats, None
+        return _empty(x, x.shape, layout), stats, None
     shape = (*x.shape[:2], chain.pooled(x.shape[2]), chain.pooled(x.shape[3]))
-    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
-    return y, stats, torch.empty_like(y, dtype=torch.uint8) if differentiable else None
+    return _empty(x, shape, layout), stats, _empty(x, shape, layout, torch.uint8) if differentiable else None
 
 
 def allocate_backward(
     grad_y: Tensor, saved: Saved, shape: Sequence[int], layout: torch.memory_format, wanted: Sequence[bool]
 ) -> Gradients:
     """The gradients of x and of each one `wanted` among the residual, the weight and the bias."""
-    grad_x = torch.empty(shape, dtype=grad_y.dtype, device=grad_y.device, memory_format=layout)
+    weight, bias = saved.weight, saved.bias
     return (
-        grad_x,
-        torch.empty_like(grad_x) if wanted[0] else None,
-        torch.empty_like(saved.weight) if wanted[1] and saved.weight is not None else None,
-        torch.empty_like(saved.bias) if wanted[2] and saved.bias is not None else None,
+        _empty(grad_y, shape, layout),
+        _empty(grad_y, shape, layout) if wanted[0] else None,
+        _empty(weight, weight.shape) if wanted[1] and weight is not None else None,
+        _empty(bias, bias.shape) if wanted[2] and bias is not None else None,
     )
 
 
-def _example(tensor: Tensor | None, layout: torch.memory_format) -> Any:
+def _example(tensor: Tensor, layout: torch.memory_format) -> Tensor:
     """A tensor without values, laid out as the kernel gets this one."""
-    if tensor is None:
-        return None
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", memory_format=layout)
 
 
@@ -97,8 +101,8 @@ class ForwardLauncher:
         self.differentiable, self.needed = differentiable, needed(chain)
         like = _example(x, layout)
         outputs = allocate_forward(chain, like, layout, differentiable)
-        seed = like.new_empty(1, dtype=torch.int64) if chain.noise else None
-        examples = Forward._make((like, _example(residual, layout), *state, seed, *outputs))
+        seed = _empty(like, (1,), dtype=torch.int64) if chain.noise else None
+        examples = Forward._make((like, residual, *state, seed, *outputs))
         self._launch = dispatch.kernels(backend, "chain").prepare_forward(chain, examples)
         self._allocators = _allocators(backend, x.device, outputs)
         self._arrange = _arranger((x, residual), (layout, layout))
@@ -130,9 +134,10 @@ class BackwardLauncher:
     ) -> None:
         # Saved-tensor hooks may hand back any strides.
         layouts = (layout, layout, layout, *[torch.contiguous_format] * 4, layout)
-        inputs = list(map(_example, (grad_y, *saved), layouts))
-        grads = allocate_backward(inputs[0], Saved(*inputs[1:]), shape, layout, wanted)
-        self._launch = dispatch.kernels(backend, "chain").prepare_backward(chain, Backward._make((*inputs, *grads)))
+        like = _example(grad_y, layout)
+        grads = allocate_backward(like, Saved(*saved), shape, layout, wanted)
+        examples = Backward._make((like, *saved, *grads))
+        self._launch = dispatch.kernels(backend, "chain").prepare_backward(chain, examples)
         self._allocators = _allocators(backend, grad_y.device, grads)
         self._arrange = _arranger((grad_y, *saved), layouts)
 

@@ -25,6 +25,7 @@ def prefer_huge_pages(output: Tensor) -> Tensor:
     return output
 
 
+@functools.lru_cache(maxsize=256)
 def placeholder(dtype: torch.dtype, *shape: int) -> Tensor:
     """Stands for a tensor while a launch is prepared."""
     return torch.empty(shape, dtype=dtype, device="meta")

@@ -1,6 +1,5 @@
 """Launchers of the fused chain. `fastreg_kernels.chain` describes their arguments."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,11 +52,18 @@ def _partials(plan: Plan) -> Tensor:
 
 def _staged(bound: runtime.Launch, plan: Plan, stages: int, **changes: float) -> Callable[..., None]:
     """A function that takes tensors like the bound ones through these stages, with some `Numbers` changed."""
-    bound = bound._replace(numbers=bound.numbers | {"numbers": bound.numbers["numbers"]._replace(**changes)})
+    if changes:
+        bound = bound._replace(numbers=bound.numbers | {"numbers": bound.numbers["numbers"]._replace(**changes)})
     if plan.splits == 1 or not stages & FINISH:  # the threads have no say in the schedule
         return bound.reusable(*schedule(plan, stages, 1))
-    for_threads = functools.cache(lambda threads: bound.reusable(*schedule(plan, stages, threads)))
-    return lambda *tensors: for_threads(torch.get_num_threads())(*tensors)
+    launches: dict[int, Callable[..., None]] = {}
+
+    def launch(*tensors: Tensor | None) -> None:
+        if (threads := torch.get_num_threads()) not in launches:
+            launches[threads] = bound.reusable(*schedule(plan, stages, threads))
+        launches[threads](*tensors)
+
+    return launch
 
 
 def prepare_forward(chain: Chain, like: Forward) -> Launch:

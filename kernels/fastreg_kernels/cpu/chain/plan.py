@@ -22,7 +22,7 @@ _UNIT = 1 << 15  # elements that are worth a task
 _CORES = 64  # the most that the tasks are meant to fill
 _SPREAD_ELEMENTS = 1 << 14  # from here SPREAD saves enough time to be worth compiling
 _SPLIT_ROWS = 32  # interleaved rows that are worth clearing and merging a row of sums
-_FOLDED_ROWS = 8
+_FOLDED_ROWS = 8  # that have to remain, to pay for the longer tables
 _RUN = 512  # contiguous elements that the hardware prefetches well
 _LONG_RUN = 8192  # the same, where no group has to stay in cache between two sweeps
 _STREAMED_RUN_BYTES = 12 * LINE_BYTES  # of which only two lines are partial
@@ -66,9 +66,10 @@ def choose_walk(shape: Sequence[int], contiguous: bool, pooled: bool) -> str:
     return SPREAD if wasteful and not pooled and math.prod(shape) >= _SPREAD_ELEMENTS else PLANES
 
 
-def _best_fold(rows: int, width: int) -> int:
-    """The least fold that wastes the fewest lanes, among those that leave rows enough to pay for their tables."""
-    folds = range(1, min(LANES, MAX_GROUP // width, rows // _FOLDED_ROWS) + 1)
+@functools.cache
+def _best_fold(most: int, width: int) -> int:
+    """The least fold that wastes the fewest lanes."""
+    folds = range(1, min(most, MAX_GROUP // width) + 1)
     return min(folds, key=lambda fold: _ceil_div(fold * width, LANES) / fold, default=1)
 
 
@@ -108,7 +109,8 @@ def make_plan(shape: Sequence[int], walk: str, pooled_shape: Sequence[int] | Non
         near = run >= 4 * _AHEAD or groups == 1 or tile * _ceil_div(_AHEAD, tile * run) >= batch
         ahead = _AHEAD if near else channels * inner * tile * _ceil_div(_AHEAD, tile * run)
     else:
-        fold = 1 if pooled_shape or groups > 1 else _best_fold(per_channel // inner, channels * inner)
+        most = min(LANES, per_channel // inner // _FOLDED_ROWS)
+        fold = 1 if pooled_shape or groups > 1 else _best_fold(most, channels * inner)
         rows, pieces = _ceil_div(per_channel // inner, fold), 1
         splits = max(1, min(splits, rows // _SPLIT_ROWS))
         tile = max(8, _TILE // (fold * group * inner))
