@@ -1,14 +1,19 @@
-"""Rewrites the tables of docs/benchmarks.md from benchmarks/results: python -m benchmarks.tables"""
+"""Rewrites the tables of docs/benchmarks.md and docs/sweep.md from benchmarks/results: python -m benchmarks.tables"""
 
 import json
 
+from benchmarks import scaling
 from benchmarks.native import ROOT
+from benchmarks.sweep import summary
+from benchmarks.sweep.cases import Case
 from fastreg.bench import report
 from fastreg.bench.groups import all_groups
 from fastreg.bench.measure import variant
 
-PAGE = ROOT / "docs" / "benchmarks.md"
+RESULTS = ROOT / "benchmarks" / "results"
 MARKER = "<!-- `python -m benchmarks.tables` writes the rest of this page. -->"
+_COLUMNS = {"torch_huge_pages": "Mean with huge pages", "bfloat16": "bfloat16", "float16": "float16"}
+_WORST = 15
 
 
 def load(folder):
@@ -19,7 +24,7 @@ def load(folder):
 
 
 def _titled(result):
-    settings = [word.replace("_", " ") for word in variant(result["conditions"] | {"torch_huge_pages": False})]
+    settings = [word.replace("_", " ") for word in variant(result["conditions"])]
     return result | {"title": f"{result['title']} ({', '.join(settings)})" if settings else result["title"]}
 
 
@@ -28,14 +33,20 @@ def _machine(conditions):
     return conditions["gpu"] or cpu
 
 
-def _summary(results, with_huge_pages):
-    means = {
-        (row["Work"], row["Against the best of"]): {"Mean with huge pages": row["Mean"]}
-        for result in with_huge_pages
-        for row in report.summary_rows(result)
+def _column(result):
+    """The summary's column for a run on the CPU that differs from the default one in a single way, or None."""
+    return _COLUMNS.get(" ".join(variant(result["conditions"])))
+
+
+def _summary(results, others):
+    rows = {
+        (result["group"], *variant(result["conditions"])): report.summary_rows(_titled(result)) for result in results
     }
-    rows = [row for result in results for row in report.summary_rows(result)]
-    return report.markdown([row | means.get((row["Work"], row["Against the best of"]), {}) for row in rows])
+    for result in others:
+        for row, other in zip(rows[result["group"],], report.summary_rows(result), strict=True):
+            marked = result["conditions"]["dtype"] != "float32" and other["Met"] == "no"
+            row[_column(result)] = other["Mean"] + ", missed" * marked
+    return report.markdown([row for group in rows.values() for row in group])
 
 
 def _machines(results):
@@ -47,19 +58,42 @@ def _machines(results):
 
 
 def tables(results):
-    results = [_titled(result) for result in results]
-    with_huge_pages = [result for result in results if result["conditions"]["torch_huge_pages"]]
-    results = [result for result in results if not result["conditions"]["torch_huge_pages"]]
-    parts = ["## Results", _machines(results), _summary(results, with_huge_pages)]
-    for result in results:
+    defaults = {result["group"] for result in results if not variant(result["conditions"])}
+    others = [result for result in results if result["group"] in defaults and _column(result)]
+    results = [result for result in results if result not in others]
+    parts = ["## Results", _machines(results), _summary(results, others)]
+    for result in map(_titled, results):
         parts += [f"### {result['title']}", report.case_table(result)]
     return "\n\n".join(parts) + "\n"
 
 
-def page():
-    introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    return f"{introduction}{MARKER}\n\n{tables(load(ROOT / 'benchmarks' / 'results'))}"
+def _by(field, timings):
+    parts = {}
+    for timing in timings:
+        parts.setdefault(getattr(Case.named(timing.case), field), []).append(timing)
+    return parts
+
+
+def sweep_tables():
+    runs = summary.load(RESULTS / "sweep")
+    label, whole = next(iter(runs.items()))
+    parts = ["## Against stock", summary.table(runs), f"The rest of this section is for {label}."]
+    for field, title in (("op", "op"), ("way", "way in"), ("mode", "mode"), ("dtype", "dtype"), ("layout", "layout")):
+        parts += [f"### By {title}", summary.table(_by(field, whole))]
+    for title, small in (("from 1 MB", False), ("under 1 MB", True)):
+        timings = [timing for timing in whole if (timing.nbytes < summary.MEGABYTE) == small]
+        parts += [f"### The slowest {title}", summary.worst_table(timings, _WORST)]
+    parts += ["## Growth and bandwidth", scaling.table(json.loads(scaling.RESULTS.read_text(encoding="utf-8")))]
+    return "\n\n".join(parts) + "\n"
+
+
+def pages():
+    """Each page's path and its text."""
+    generated = {ROOT / "docs" / "benchmarks.md": tables(load(RESULTS)), ROOT / "docs" / "sweep.md": sweep_tables()}
+    introductions = {path: path.read_text(encoding="utf-8").partition(MARKER)[0] for path in generated}
+    return {path: f"{introductions[path]}{MARKER}\n\n{text}" for path, text in generated.items()}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

@@ -44,6 +44,11 @@ class Case(NamedTuple):
     def __str__(self):
         return " ".join((self.op, "x".join(map(str, self.shape)), *self[2:]))
 
+    @classmethod
+    def named(cls, name):
+        op, shape, *layout, mode, dtype, way = name.split()
+        return cls(op, tuple(map(int, shape.split("x"))), " ".join(layout), mode, dtype, way)
+
     @property
     def nbytes(self):
         return math.prod(self.shape) * getattr(torch, self.dtype).itemsize

@@ -169,4 +169,5 @@ def test_the_probe_gives_a_rate_for_each_size():
 
 
 def test_the_page_shows_the_committed_results():
-    assert tables.PAGE.read_text(encoding="utf-8") == tables.page(), "run python -m benchmarks.tables"
+    for path, text in tables.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "run python -m benchmarks.tables"
