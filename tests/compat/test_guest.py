@@ -78,7 +78,8 @@ def test_memory_stays_flat_over_ten_thousand_steps():
     gc.disable()  # cycles count as growth
     try:
         with fastreg.backend("numba"):
-            settled, final = train(range(1, 2000)), train(range(2000, 10_001))
+            settled = train(range(1, 4000))  # bounded caches, ours and the interpreter's, fill first
+            final = train(range(4000, 10_001))
     finally:
         gc.enable()
     assert final - settled < 500

@@ -28,8 +28,8 @@ def test_the_wide_layer_is_a_linear_layer(batch, inputs, outputs):
 def test_the_reference_networks_blocks_run_fused():
     model, fused = build_model(fastreg.nn), []
     with fastreg.backend("numba"):
-        node = model(torch.rand(2, 1, 28, 28)).grad_fn
-    waiting = [node]
+        output = model(torch.rand(2, 1, 28, 28))  # owns the graph
+    waiting = [output.grad_fn]
     while waiting:
         fused.append((node := waiting.pop()).name())
         waiting += [parent for parent, _ in node.next_functions if parent is not None]
