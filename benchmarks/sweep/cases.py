@@ -28,7 +28,6 @@ SHAPES = (
 )
 LAYOUTS = ("contiguous", "channels_last")
 VIEWS = ("channel slice", "every other column")
-MODES = ("training", "eval", "frozen", "no_grad")  # eval has no gradients; frozen is eval with them
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 COMPILED = ("backend", "inductor")
 

@@ -63,7 +63,8 @@ def test_there_are_tasks_for_64_cores(name, shape, layout, monkeypatch):
 
     monkeypatch.setattr(runtime, "parallel_for", parallel_for)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    WORK[name](torch.ones(shape).contiguous(memory_format=layout))
+    with fastreg.backend("numba"):
+        WORK[name](torch.ones(shape).contiguous(memory_format=layout))
     finishes = 2 * (name == "norm")  # one short step in each direction adds up the partial sums
     assert sum(share < 0.7 for share in busy) <= finishes and max(busy) >= 0.7
 

@@ -20,7 +20,6 @@ from fastreg_kernels.noise import MASKED, terms
 _STRUCTURE = Chain._fields.index("ceil_mode")  # the fields before it are compiled in
 _RENAMED = {"y": "out", "grad_x": "out", "seed": "random"}  # as the kernels of both directions know them
 _FORWARD_NAMES, _BACKWARD_NAMES = ([_RENAMED.get(name, name) for name in t._fields] for t in (Forward, Backward))
-_FORWARD_SEED, _BACKWARD_SEED = Forward._fields.index("seed"), Backward._fields.index("seed")
 
 
 class Numbers(NamedTuple):
@@ -33,17 +32,20 @@ class Numbers(NamedTuple):
 
 def _plan(chain: Chain, x: Tensor, y: Tensor) -> tuple[Plan, tuple]:
     """The plan, and the kernels' compile-time choices."""
-    shape = x.shape if chain.norm or chain.window else torch.Size((1, 1, x.numel()))  # channels do not matter
-    walk = choose_walk(shape, x.is_contiguous(), chain.window > 0) if chain.norm or chain.window else PLANES
+    if chain.norm or chain.window:
+        shape, walk = x.shape, choose_walk(x.shape, x.is_contiguous(), chain.window > 0)
+    else:  # channels do not matter
+        shape, walk = torch.Size((1, 1, x.numel())), PLANES
     plan = make_plan(shape, walk, y.shape if chain.window else None, x.itemsize, 1 + (chain.norm == "batch"))
     return plan, (chain[:_STRUCTURE], walk, walk == PLANES and chain.window > 0 and is_narrow(chain, shape[3]))
 
 
-def _random(chain: Chain, seed: Tensor | None, size: int) -> Callable[[Tensor], Tensor] | None:
-    """What makes the kernel's `random` from the seed, if that is not the seed itself."""
-    if seed is None or chain.noise not in MASKED:
+def _mask_drawer(chain: Chain, like: Forward | Backward, size: int) -> Callable[[tuple], tuple] | None:
+    """What replaces the seed among a launch's tensors with its bitmap. None if the kernel reads no mask."""
+    if like.seed is None or chain.noise not in MASKED:
         return None
-    return prepare_bitmap(size, terms(chain.noise, chain.amount).threshold)
+    at, bitmap = like._fields.index("seed"), prepare_bitmap(size, terms(chain.noise, chain.amount).threshold)
+    return lambda tensors: (*tensors[:at], bitmap(tensors[at]), *tensors[at + 1 :])
 
 
 def _partials(plan: Plan) -> Tensor:
@@ -69,7 +71,7 @@ def _staged(bound: runtime.Launch, plan: Plan, stages: int, **changes: float) ->
 def prepare_forward(chain: Chain, like: Forward) -> Launch:
     plan, choices = _plan(chain, like.x, like.y)
     size, measuring = like.x.numel(), chain.norm == "batch"
-    count, draw = size / plan.channels, _random(chain, like.seed, size)
+    count, draw = size / plan.channels, _mask_drawer(chain, like, size)
     bound = forward_kernel(*choices).bind(
         **dict(zip(_FORWARD_NAMES, like, strict=True)),
         partials=_partials(plan) if measuring else None,
@@ -83,7 +85,7 @@ def prepare_forward(chain: Chain, like: Forward) -> Launch:
 
     def launch(tensors: tuple, exchange: Exchange | None) -> None:
         if draw:
-            tensors = (*tensors[:_FORWARD_SEED], draw(tensors[_FORWARD_SEED]), *tensors[_FORWARD_SEED + 1 :])
+            tensors = draw(tensors)
         if not measuring:
             return whole(*tensors)
         if exchange is None and not averages:
@@ -106,7 +108,7 @@ def prepare_backward(chain: Chain, like: Backward) -> Launch:
     size, measured = like.grad_x.numel(), chain.norm == "batch"
     summing = measured or like.grad_weight is not None or like.grad_bias is not None
     plan, choices = _plan(chain, like.grad_x, like.grad_y)
-    draw = _random(chain, like.seed, size)
+    draw = _mask_drawer(chain, like, size)
     bound = backward_kernel(*choices, summing, measured and like.grad_residual is not None).bind(
         **dict(zip(_BACKWARD_NAMES, like, strict=True)),
         partials=_partials(plan) if summing else None,
@@ -119,7 +121,7 @@ def prepare_backward(chain: Chain, like: Backward) -> Launch:
 
     def launch(tensors: tuple, exchange: Exchange | None) -> None:
         if draw:
-            tensors = (*tensors[:_BACKWARD_SEED], draw(tensors[_BACKWARD_SEED]), *tensors[_BACKWARD_SEED + 1 :])
+            tensors = draw(tensors)
         partials = new_partials() if summing else None
         if exchange is None or not measured:
             return whole(*tensors, partials)
