@@ -187,4 +187,6 @@ def read(node: fx.Node) -> Reading | str | None:
         return _read_torch(node)
     if calls(node, {call_registered}):
         return _read_chain(node)
-    return _read_perturb(node) if calls(node, {_PERTURB}) else None
+    # A backward pass reuses its forward's seed, which it does not draw just before.
+    drawn = calls(node, {_PERTURB}) and not node.args[5]
+    return _read_perturb(node) if drawn else None
