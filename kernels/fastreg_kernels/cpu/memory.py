@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+
+from fastreg_kernels.torch_internals import empty_strided_cpu
 
 _THRESHOLD = 4 << 20  # as NumPy
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
@@ -32,7 +33,6 @@ def placeholder(dtype: torch.dtype, *shape: int) -> Tensor:
 
 
 def allocator(like: Tensor, device: torch.device | None = None) -> Callable[[], Tensor]:
-    """Makes uninitialised tensors with the shape, dense strides and dtype of `like`, as Inductor does: at half the
-    cost of `torch.empty`."""
-    allocate = functools.partial(_empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
+    """Makes uninitialised tensors with the shape, dense strides and dtype of `like`."""
+    allocate = functools.partial(empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
     return allocate if like.nbytes < _THRESHOLD else lambda: prefer_huge_pages(allocate())

@@ -1,0 +1,11 @@
+"""The private names of torch that the kernels use. Each has a public fallback."""
+
+import torch
+from torch import Tensor
+
+try:  # Inductor's allocator, at half the cost of the public one
+    from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
+except ImportError:
+
+    def empty_strided_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
