@@ -175,6 +175,24 @@ def image_shape(channels: int, height: int, width: int) -> None:
         )
 
 
+def uint8_units(options: Any) -> None:
+    """Refuse a `mean` and `std` that were taken from pixels on another scale than uint8 images have at that step."""
+    if options.preprocessing_function or options.samplewise_center or options.samplewise_std_normalization:
+        return
+    mean, rescale = options.mean or (), options.rescale
+    given = (*mean, *(options.std or ()))
+    if not rescale and max(given) <= 1 and any(0 < value < 1 for value in given):
+        raise ValueError(
+            "mean and std are for pixels from 0 to 1, but the images are uint8: "
+            "pass rescale=1 / 255, or rescale=1 if you do mean these values"
+        )
+    if rescale and any(0 < 255 * rescale < value for value in mean):
+        raise ValueError(
+            f"mean is {max(mean):g}, but rescale leaves no uint8 pixel above {255 * rescale:g}: "
+            "leave rescale out, or multiply mean and std by it"
+        )
+
+
 def positions(name: str, values: Any, count: int, device: torch.device) -> Tensor:
     """A contiguous int64 vector on the device, with every value in [0, count)."""
     values = values if isinstance(values, Tensor) else torch.tensor(values)

@@ -196,6 +196,8 @@ def _per_channel(options: Any, name: str, x: Images) -> Tensor | None:
         raise ValueError(f"{name} cannot be given together with the featurewise options or zca_whitening")
     if len(values) not in (1, channels):
         raise ValueError(f"{name} has {len(values)} values, but the images have {channels} channels")
+    if x.dtype == torch.uint8:
+        checks.uint8_units(options)
     return torch.tensor(values * (channels // len(values)), dtype=_dtypes(options, x)[0], device=x.device)
 
 
