@@ -9,8 +9,8 @@ from benchmarks.native import ROOT, probe_ceiling
 from benchmarks.sweep import cases
 from fastreg.bench import measure, report
 from fastreg.bench.case import OURS, Settings
-from fastreg.bench.timer import time_interleaved
 from fastreg.pipeline import allocator
+from fastreg.tools.timing import time_interleaved
 
 RESULTS = ROOT / "benchmarks" / "results" / "scaling.json"
 BATCHES, SAMPLE = (2, 24, 240), (64, 80, 80)  # 3.3 MB, which stays in cache; 39 MB; 393 MB

@@ -5,7 +5,7 @@ import pytest
 from fastreg.bench import measure, report
 from fastreg.bench.case import OURS
 from fastreg.bench.groups import all_groups
-from fastreg.bench.timer import finish
+from fastreg.tools.timing import finish
 
 CASES = [
     pytest.param(group, case, id=f"{group.name}-{case.name}") for group in all_groups().values() for case in group.cases

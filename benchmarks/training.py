@@ -16,11 +16,11 @@ from torchvision.transforms import InterpolationMode, v2
 
 from fastreg.bench import measure
 from fastreg.bench.case import Settings
-from fastreg.bench.timer import time_interleaved
 from fastreg.pipeline import allocator, data, settings
 from fastreg.pipeline.models import build_model
 from fastreg.pipeline.processes import Group
 from fastreg.pipeline.trainer import Trainer
+from fastreg.tools.timing import time_interleaved
 
 CPU, BATCH = torch.device("cpu"), 128
 

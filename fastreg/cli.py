@@ -13,7 +13,7 @@ COMMANDS = {
     "train": ("fastreg.pipeline.train", "train a regularized CNN"),
     "ablate": ("fastreg.pipeline.ablate", "show what each regularizer buys"),
     "bench": ("fastreg.bench.command", "time the kernels against stock torch"),
-    "check": ("fastreg.bench.check", "verify every kernel against float64 on this machine"),
+    "check": ("fastreg.tools.check", "verify every kernel against float64 on this machine"),
 }
 
 

@@ -14,7 +14,8 @@ from benchmarks.gpu import cases
 from benchmarks.gpu.sweep import Sweep
 from fastreg.bench import measure, report
 from fastreg.bench.case import Settings
-from fastreg.bench.timer import graphed, time_interleaved
+from fastreg.bench.timer import graphed
+from fastreg.tools.timing import time_interleaved
 
 FORMAT_VERSION = 1
 _CASE_SECONDS, _LAUNCH_SECONDS = 0.2, 0.015

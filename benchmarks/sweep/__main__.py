@@ -11,7 +11,7 @@ from benchmarks.native import ROOT
 from benchmarks.sweep import cases, summary
 from fastreg.bench import measure
 from fastreg.bench.case import Settings
-from fastreg.bench.timer import time_interleaved
+from fastreg.tools.timing import time_interleaved
 
 _DOUBTFUL = 1.15  # a ratio under this is timed again several times, and the median of those stands
 _REPEATS = 9

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastreg.tools.timing import Run
+
 OURS = "fastreg"
-Run = Callable[[], Any]
+
 
 # Of the error's norm relative to the expected norm.
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}

@@ -13,7 +13,8 @@ import torch
 
 import fastreg
 from fastreg.bench.case import OURS, Case, Group, Run, Settings, Work
-from fastreg.bench.timer import graphed, saved_bytes, time_interleaved
+from fastreg.bench.timer import graphed
+from fastreg.tools.timing import saved_bytes, time_interleaved
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]

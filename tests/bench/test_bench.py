@@ -6,9 +6,10 @@ import torch
 
 import fastreg
 from benchmarks import native, tables
-from fastreg.bench import command, layers, measure, report, timer
+from fastreg.bench import command, layers, measure, report
 from fastreg.bench.case import Case, Group, Settings, Target, Work, WrongResult, require_close
 from fastreg.bench.groups import all_groups
+from fastreg.tools import timing
 from tests.support import needs_gpu
 
 
@@ -137,8 +138,8 @@ def test_the_timer_takes_turns_and_reports_time_per_call(monkeypatch):
     def costing(seconds):
         return lambda: (clock.append(clock[-1] + seconds), calls.append(seconds))
 
-    monkeypatch.setattr(timer, "perf_counter", lambda: clock[-1])
-    times = timer.time_interleaved({"quick": costing(1e-4), "slow": costing(1.0)}, torch.device("cpu"))
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[-1])
+    times = timing.time_interleaved({"quick": costing(1e-4), "slow": costing(1.0)}, torch.device("cpu"))
     assert times == pytest.approx({"quick": 1e-4, "slow": 1.0})
     assert calls.count(1.0) == 6  # three turns, each with an untimed call first
     assert calls.count(1e-4) > 500
@@ -146,7 +147,7 @@ def test_the_timer_takes_turns_and_reports_time_per_call(monkeypatch):
 
 def test_saved_bytes_counts_each_storage_once_and_no_parameters():
     x, layer = torch.ones(10, 20, requires_grad=True), torch.nn.Linear(20, 30)
-    assert timer.saved_bytes(lambda: (layer(x).sum() + (x * x).sum()).backward()) == x.nbytes
+    assert timing.saved_bytes(lambda: (layer(x).sum() + (x * x).sum()).backward()) == x.nbytes
 
 
 def test_each_shape_is_compiled_past_dynamos_limit():

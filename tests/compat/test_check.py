@@ -5,8 +5,8 @@ import torch
 
 import fastreg
 from fastreg import cli
-from fastreg.bench import probes
 from fastreg.ops import dispatch
+from fastreg.tools import probes
 
 
 def check(capsys, *arguments):

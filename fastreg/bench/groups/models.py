@@ -12,8 +12,8 @@ from torch.nn import Module
 
 import fastreg
 from fastreg.bench.case import OURS, TOLERANCE, Case, Group, Run, Settings, Target, Work, WrongResult, compiled
-from fastreg.bench.compare import differences
 from fastreg.pipeline.models import build_model
+from fastreg.tools.compare import differences
 
 # The ops behind the layers that fastreg replaces, in both directions. An add is also how autograd sums gradients,
 # which no chain does, so it counts only in the forward pass.

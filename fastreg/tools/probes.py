@@ -14,12 +14,12 @@ from torch import Tensor
 
 from fastreg.augment import ImageAugment
 from fastreg.augment.stages import Images, plan_stages
-from fastreg.bench import stream
 from fastreg.ops import dispatch, masking, penalty
 from fastreg.ops.augment import mix
 from fastreg.ops.augment import reference as augment_reference
 from fastreg.ops.chain import Chain, NormState, reference, run_chain
 from fastreg.ops.dropout import perturb
+from fastreg.tools import stream
 from fastreg_kernels.augment import DRAWS
 from fastreg_kernels.noise import GAUSSIAN, MASKED, terms
 

@@ -8,8 +8,8 @@ import sys
 import torch
 
 import fastreg
-from fastreg.bench.probes import PROBES, largest_error
 from fastreg.ops import dispatch
+from fastreg.tools.probes import PROBES, largest_error
 
 
 def _devices() -> list[str]:
