@@ -1,6 +1,8 @@
 """Compiling, caching and loading Numba kernels."""
 
+import errno
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -70,11 +72,39 @@ def test_an_upgrade_or_another_processor_compiles_again(compilations, monkeypatc
     launch(1.0)
     monkeypatch.setattr(target, "NAME", "another")
     launch(1.0)
-    assert len(compilations) == 3
+    monkeypatch.setattr(target, "TRIPLE", "another-unknown-linux-gnu")
+    launch(1.0)
+    assert len(compilations) == 4
+
+
+def test_an_upgrade_under_a_running_process_leaves_the_cache_alone(tmp_path):
+    """The process holds old code, which must not be stored under the name of the new."""
+    shutil.copytree(ROOT / "kernels", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    script = """
+import pathlib, fastreg_kernels.noise as noise
+with open(noise.__file__, "a") as file:
+    file.write("PHILOX_ROUNDS = 7")
+from fastreg_kernels.cpu import cache
+print(*(cache.fetch("fastreg_kernels.cpu.philox", "", lambda: code).decode() for code in (b"first", b"second")))
+"""
+    environment = os.environ | {"FASTREG_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert found.split() == ["first", "second"]
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_full_disk_leaves_no_partial_file(compilations, tmp_path, monkeypatch):
+    def write_half(path, data):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    assert launch(4.0) == [4] * 5
+    assert list((tmp_path / "kernels").iterdir()) == []
 
 
 def test_the_key_covers_every_module_that_a_kernel_imports():
-    script = "import sys, {0}; print(*(name for name in sys.modules if name.startswith('fastreg_kernels.cpu.')))"
+    script = "import sys, {0}; print(*(name for name in sys.modules if name.startswith('fastreg_kernels.')))"
     module = "fastreg_kernels.cpu.chain"
     imported = subprocess.check_output([sys.executable, "-c", script.format(module)], cwd=ROOT / "kernels", text=True)
     hashed = cache._sources(f"{module}.forward_kernel") + cache._sources(f"{module}.backward_kernel")
@@ -108,4 +138,37 @@ with fastreg.backend("numba"):
     check_chain(chain, torch.randn(3, 5, 9, 37, dtype=torch.bfloat16))
 """
     environment = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "PYTHONPATH": "kernels"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | environment, check=True)
+
+
+@pytest.mark.skipif(not target.IS_X86, reason="needs an x86 processor")
+def test_float16_without_f16c(tmp_path):
+    """Every float16 is widened exactly, and the ties between them and their neighbours round as torch's do."""
+    script = """
+import torch
+from fastreg_kernels.cpu import target
+from fastreg_kernels.cpu.runtime import kernel
+from fastreg_kernels.cpu.simd import first_lanes
+from fastreg_kernels.cpu.staging import staged
+assert not target.HAS_FLOAT16
+
+@kernel
+def copy():
+    step = staged(lambda a, i: a.y.store(i, a.x.load(i, first_lanes(a.size - i)), first_lanes(a.size - i)))
+    def body(begin, end, a):
+        for i in range(0, a.size - 1, 16):
+            step(a, i)
+        a.y[a.size - 1] = a.x[a.size - 1]
+    return body
+
+halves = torch.arange(-2**15, 2**15, dtype=torch.int16).view(torch.float16)
+ties = (halves[1:].float() + halves[:-1].float()) / 2
+floats = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor([65519, 65520, -1e30, 3])])
+for x, dtype in ((halves, torch.float32), (floats, torch.float16)):
+    y = torch.empty_like(x, dtype=dtype)
+    copy().bind(x=x, y=y, size=len(x)).run(1)
+    torch.testing.assert_close(y, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+    assert (y.signbit() == x.signbit())[~x.isnan()].all()
+"""
+    environment = {"NUMBA_CPU_NAME": "generic", "PYTHONPATH": "kernels", "FASTREG_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | environment, check=True)

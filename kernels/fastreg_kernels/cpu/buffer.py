@@ -52,8 +52,6 @@ class Buffer:
     """A tensor's memory, indexed in elements. Masked-off lanes are not written, and load as zero."""
 
     def __init__(self, address: ir.Value, dtype: torch.dtype) -> None:
-        if dtype == torch.float16 and not target.HAS_FLOAT16:
-            raise RuntimeError('float16 kernels need a processor with F16C: use fastreg.backend("torch")')
         self.ir, self.dtype = address, dtype
         self.stored, self.element = _STORED[dtype], _LOADED[dtype]
 

@@ -2,6 +2,7 @@
 
 Numba's own cache misses edits to helpers in other files, raises where nothing is writable, and lets processes race on
 a shared index. Here the name of a file covers all that shaped it, and a checksum covers its contents.
+Where the sources on disk may not be the ones that this process has imported, the cache is left alone.
 """
 
 import contextlib
@@ -15,8 +16,10 @@ from pathlib import Path
 
 import llvmlite
 import numba
+import numpy
 import platformdirs
 
+from fastreg_kernels import sources
 from fastreg_kernels.cpu import target
 
 _ROOT = Path(__file__).parents[2]
@@ -44,17 +47,22 @@ def _sources(module: str) -> list[str]:
 
 def fetch(module: str, variant: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from disk if an earlier process left it there."""
-    identity = (_sources(module), variant, numba.__version__, llvmlite.__version__, target.NAME, target.FEATURES)
+    versions = (numba.__version__, llvmlite.__version__, numpy.__version__)
+    identity = (_sources(module), variant, versions, target.TRIPLE, target.NAME, target.FEATURES)
+    if not sources.are_as_imported():
+        return build()
     folder = Path(os.environ.get("FASTREG_CACHE_DIR") or platformdirs.user_cache_dir("fastreg")) / "kernels"
     path = folder / hashlib.sha256(repr(identity).encode()).hexdigest()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return stored[_CHECKSUM_BYTES:]
-    built = build()
+    built, partial = build(), folder / f"{uuid.uuid4().hex}.partial"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"{uuid.uuid4().hex}.partial"
-        partial.write_bytes(hashlib.sha256(built).digest() + built)
-        partial.replace(path)
+        try:
+            partial.write_bytes(hashlib.sha256(built).digest() + built)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     return built

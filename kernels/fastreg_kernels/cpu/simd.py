@@ -12,6 +12,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from fastreg_kernels.cpu import target
+
 LANES = 16
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -82,6 +84,8 @@ class Value:
         """Convert each lane. Floats round to nearest, but towards zero when they become integers."""
         if element == self.element:
             return self
+        if F16 in (self.element, element) and not target.HAS_FLOAT16:
+            return _from_float16(self).to(element) if self.element == F16 else _to_float16(self.to(F32))
         signed = signed and self.element != BOOL
         wider = bits_of(element) > bits_of(self.element)
         if self.is_float:
@@ -96,6 +100,28 @@ class Value:
         """The same bits as lanes of another type, or as a scalar if they make just one."""
         lanes = bits_of(self.element) * (self.lanes or 1) // bits_of(element)
         return Value(builder.bitcast(self.ir, shaped(element, lanes if lanes > 1 else None)))
+
+
+# Without F16C, LLVM would convert float16 by calls to a library that may be absent.
+
+_REBIAS = (127 - 15) << 23  # from float16's exponent to float32's
+
+
+def _from_float16(value: Value) -> Value:
+    bits = value.view(I16).to(I32, signed=False)
+    size = bits & 0x7FFF
+    normal = (size << 13) + _REBIAS
+    subnormal = (size.to(F32) * 2.0**-24).view(I32)
+    widened = where(size < 0x400, subnormal, where(size < 0x7C00, normal, normal + _REBIAS))
+    return (widened | ((bits & 0x8000) << 16)).view(F32)
+
+
+def _to_float16(value: Value) -> Value:
+    size = abs(value).view(I32)
+    normal = minimum((size - _REBIAS + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)  # to nearest even, or to infinity
+    subnormal = (abs(value) + 0.5).view(I32) & 0x7FF  # the last place of 0.5 is that of float16's subnormals
+    narrowed = where(value != value, 0x7E00, where(abs(value) < 2.0**-14, subnormal, normal))
+    return (narrowed | ((value.view(I32) >> 16) & 0x8000)).to(I16).view(F16)
 
 
 def _wrapped(number: Any, element: ir.Type) -> Any:

@@ -3,9 +3,10 @@
 from llvmlite import binding
 from numba.core import codegen, config
 
+TRIPLE = binding.get_process_triple()
 NAME = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
-IS_X86 = binding.get_process_triple().startswith("x86")
+IS_X86 = TRIPLE.startswith("x86")
 HAS_MASKS = "+avx512bw" in FEATURES.split(",")  # masked loads and stores of any width cost no more than plain ones
 HAS_FLOAT16 = not IS_X86 or "+f16c" in FEATURES.split(",")
