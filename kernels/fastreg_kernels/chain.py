@@ -13,7 +13,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish")
+from fastreg_kernels.steps.activations import TABLE, activation
+from fastreg_kernels.steps.perturbations import perturbation
+
+ACTIVATIONS = tuple(name for name in TABLE if name)
 POOL_STRIDE = 2
 
 # A winner is one byte per pooled element: row * window + column of the first maximum, or of the last NaN.
@@ -35,7 +38,7 @@ class Chain(NamedTuple):
     padding: int = 0  # 0, or 1 with a window of 3
     # Kernels are not specialised on the rest.
     ceil_mode: bool = False
-    pre_slope: float = 0.0  # of "leaky_relu"
+    pre_slope: float = 0.0  # of "leaky_relu", or the alpha of "elu"
     post_slope: float = 0.0
     amount: float = 0.0  # see noise.terms
     momentum: float | None = 0.1  # None is the cumulative average: 1 / batches, after counting this one
@@ -43,9 +46,9 @@ class Chain(NamedTuple):
 
     def winners_suffice(self) -> bool:
         """Whether backward needs only the winners, and so neither x nor the seed."""
-        gates = ("", "relu", "relu6")
-        plain = not self.norm and not self.residual and self.noise != "gaussian_dropout"
-        return self.window > 0 and plain and self.pre in gates and self.post in gates
+        pre, post, noise = activation(self.pre), activation(self.post), perturbation(self.noise)
+        plain = not self.norm and not self.residual and not perturbation(noise.linear_part).gaussian
+        return self.window > 0 and plain and pre.is_gate and post.is_gate
 
     def pooled(self, size: int) -> int:
         """The pooled length of a side. As in torch, no window starts beyond the input."""

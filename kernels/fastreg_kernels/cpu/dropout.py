@@ -8,27 +8,15 @@ from torch import Tensor
 
 from fastreg_kernels.cpu import philox
 from fastreg_kernels.cpu.buffer import STREAMED_BYTES, Buffer, finish_streaming
+from fastreg_kernels.cpu.formulas import perturbed
 from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.philox import MASK_SPAN, NORMAL_SPAN
 from fastreg_kernels.cpu.runtime import Body, Kernel, Step, kernel
-from fastreg_kernels.cpu.simd import BOOL, I16, LANES, Value, first_lanes, fma, shuffle, splat, where
+from fastreg_kernels.cpu.simd import BOOL, I16, LANES, Value, first_lanes, shuffle
 from fastreg_kernels.cpu.staging import staged
 from fastreg_kernels.noise import MASKED, Terms
 
 _GRAIN = 256  # spans per thread
-
-
-def perturbed(kind: str, terms: Any, x: Value, random: Value) -> Value:
-    """`random` is a mask of the kept lanes, or standard normals."""
-    scale = splat(terms.scale, x.element)
-    if kind == "gaussian_noise":
-        return fma(random.to(x.element), scale, x)
-    if kind == "gaussian_dropout":
-        return x * fma(random.to(x.element), scale, 1)
-    y = x * where(random, scale, 0)
-    if kind == "alpha_dropout":
-        return y + where(random, splat(terms.kept_shift, x.element), terms.dropped_shift)
-    return y
 
 
 @kernel

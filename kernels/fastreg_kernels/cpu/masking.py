@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fastreg_kernels.cpu import philox
 from fastreg_kernels.cpu.buffer import finish_streaming
-from fastreg_kernels.cpu.dropout import elementwise_launch, perturbed
+from fastreg_kernels.cpu.dropout import elementwise_launch
+from fastreg_kernels.cpu.formulas import perturbed
 from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.philox import MASK_SPAN
 from fastreg_kernels.cpu.runtime import Body, Step, kernel

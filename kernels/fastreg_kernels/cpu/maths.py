@@ -21,16 +21,28 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp_nonpositive(x: Value) -> Value:
-    """e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. Results that would be subnormal are zero."""
+def _exp_parts(x: Value) -> tuple[Value, Value, Value, Value]:
+    """e^x = 2^n (1 + r q) with |r| <= ln(2) / 2. Gives 2^n, r, q, and where e^x would be subnormal."""
     integer, mantissa_bits, bias, degree = (I32, 23, 127, 7) if x.element == F32 else (I64, 52, 1023, 13)
     rounder = 1.5 * 2**mantissa_bits + bias  # adding it leaves n + bias in the low bits
     rounded = fma(x, 1 / math.log(2), rounder)
     n = rounded - rounder
     r = fma(n, 2.1219444005469058e-4, fma(n, -0.693359375, x))  # ln 2 in two parts, the first one short
     power = (rounded.view(integer) << mantissa_bits).view(x.element)
-    series = _horner(r, [1 / math.factorial(k) for k in range(degree + 1)])
-    return where(x < (1 - bias) * math.log(2), 0, series * power)
+    series = _horner(r, [1 / math.factorial(k) for k in range(1, degree + 1)])
+    return power, r, series, x < (1 - bias) * math.log(2)
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """e^x for x <= 0. Results that would be subnormal are zero."""
+    power, r, series, underflows = _exp_parts(x)
+    return where(underflows, 0, fma(series, r, 1) * power)
+
+
+def expm1_nonpositive(x: Value) -> Value:
+    """e^x - 1 for x <= 0, to full precision near 0."""
+    power, r, series, underflows = _exp_parts(x)
+    return where(underflows, -1, fma(series * r, power, power - 1))
 
 
 def sigmoid(x: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from fastreg_kernels.gpu import philox, tuning
+from fastreg_kernels.gpu import formulas, philox, tuning
 from fastreg_kernels.gpu.launch import (
     NARROW_LIMIT,
     VECTOR_BYTES,
@@ -45,20 +45,12 @@ def load_noise(
 
 
 @device_function
-def masked(x: tl.tensor, kept: tl.tensor, noise: Noise, KIND: tl.constexpr) -> tl.tensor:
-    x = x * tl.where(kept, noise.scale, 0.0)
-    return x + tl.where(kept, noise.kept_shift, noise.dropped_shift) if KIND == "alpha_dropout" else x
-
-
-@device_function
 def perturbed(x: tl.tensor, offsets: tl.tensor, noise: Noise, KIND: tl.constexpr) -> tl.tensor:
-    """The perturbation of the values `x`, which lie at `offsets`. An empty kind leaves them alone."""
-    if KIND == "gaussian_noise":
-        x = x + noise.scale * philox.normal(noise.key, offsets).to(x.dtype)
-    elif KIND == "gaussian_dropout":
-        x = x * (1 + noise.scale * philox.normal(noise.key, offsets).to(x.dtype))
-    elif KIND != "":
-        x = masked(x, laid_out_like(philox.kept(noise.key, offsets, noise.threshold), x), noise, KIND)
+    """The perturbation of the values `x`, which lie at `offsets`. KIND comes from `formulas.perturbation`."""
+    if KIND.gaussian:
+        x = KIND.apply(x, philox.normal(noise.key, offsets).to(x.dtype), noise)
+    elif KIND.masked:
+        x = KIND.apply(x, laid_out_like(philox.kept(noise.key, offsets, noise.threshold), x), noise)
     return x
 
 
@@ -104,7 +96,7 @@ def perturb(kind: str, terms: Terms, x: Tensor, y: Tensor, seed: Tensor) -> None
         (x, y, seed),
         (count, *terms),
         settings.threads // hardware(x.device).warp_size,
-        KIND=kind,
+        KIND=formulas.perturbation(kind),
         ROWS=rows,
         VECTOR=vector,
         WIDE=count >= NARROW_LIMIT,

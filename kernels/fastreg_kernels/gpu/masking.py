@@ -7,8 +7,8 @@ from collections.abc import Callable
 import triton.language as tl
 from torch import Tensor
 
-from fastreg_kernels.gpu import philox, tuning
-from fastreg_kernels.gpu.dropout import Noise, masked
+from fastreg_kernels.gpu import formulas, philox, tuning
+from fastreg_kernels.gpu.dropout import Noise
 from fastreg_kernels.gpu.launch import (
     INTERPRETED,
     NARROW_LIMIT,
@@ -150,9 +150,7 @@ def _mask_vectors(
 ) -> None:
     offsets = first + tl.arange(0, VECTOR)[None, :]
     values = widened(tl.load(x + offsets, inside))
-    tl.store(
-        y + offsets, masked(values, _decisions(kept, first, offsets, inside, sharing, SHARED), noise, KIND), inside
-    )
+    tl.store(y + offsets, KIND.apply(values, _decisions(kept, first, offsets, inside, sharing, SHARED), noise), inside)
 
 
 @Kernel
@@ -201,7 +199,7 @@ def _apply(
         (x, y, kept, survivors),
         (count, sharing.repeat, sharing.inner, terms.scale, terms.kept_shift, terms.dropped_shift),
         settings.threads // hardware(x.device).warp_size,
-        KIND=kind,
+        KIND=formulas.perturbation(kind),
         SHARED=shared,
         GRAIN=math.gcd(sharing.inner, vector) if shared == "by rows" else 1,
         ROWS=rows,

@@ -6,15 +6,15 @@ from typing import Any
 
 from fastreg_kernels.chain import Chain
 from fastreg_kernels.cpu.chain import norm, pooling
-from fastreg_kernels.cpu.chain.activations import differentiate
 from fastreg_kernels.cpu.chain.plan import PLANES
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
 from fastreg_kernels.cpu.chain.steps import Trace, random_at, read, trace, write
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
-from fastreg_kernels.cpu.dropout import perturbed
+from fastreg_kernels.cpu.formulas import differentiate, norm_gradient, perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
-from fastreg_kernels.cpu.simd import F64, LANES, Value, fma
-from fastreg_kernels.noise import MASKED
+from fastreg_kernels.cpu.simd import F64, LANES, Value, where
+from fastreg_kernels.steps.activations import activation
+from fastreg_kernels.steps.perturbations import perturbation
 
 Vector = tuple[Value, Value | None, Value]  # position, mask, gradient
 
@@ -22,8 +22,7 @@ Vector = tuple[Value, Value | None, Value]  # position, mask, gradient
 def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector, in_runs: bool) -> Value:
     """Back through the noise and the second activation, which also gives the residual's gradient."""
     position, mask, grad = vector
-    if chain.noise and chain.noise != "gaussian_noise":
-        kind = "dropout" if chain.noise in MASKED else chain.noise
+    if kind := perturbation(chain.noise).linear_part:
         grad = perturbed(kind, a.terms, grad, random_at(chain, a, position))
     grad = differentiate(chain.post, a.numbers.post_slope, values.before_post, grad)
     if a.grad_residual is not None:
@@ -33,7 +32,7 @@ def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector, in_runs
 
 def _to_input(chain: Chain, a: Any, k: Coefficients, values: Trace, grad: Value) -> Value:
     if chain.norm == "batch":
-        grad = fma(grad, k.scale, fma(values.centred, k.tilt, k.offset))
+        grad = norm_gradient(values.centred, k.scale, k.tilt, k.offset, grad)
     elif chain.norm:
         grad *= k.scale
     return differentiate(chain.pre, a.numbers.pre_slope, values.x, grad)
@@ -66,6 +65,8 @@ def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, res
         for position, mask, incoming in vectors:
             values = trace(chain, a, k, position, mask)
             grad = _to_norm_output(chain, a, values, (position, mask, incoming), reduces_in_runs)
+            if mask is not None and activation(chain.post).overflows:  # otherwise a masked lane's zero stays zero
+                grad = where(mask, grad, 0)
             terms.append((grad, grad * values.centred))
             if chain.norm == "running":  # its input gradient does not wait for the sums
                 write(a, a.out, reduces_in_runs, position, mask, _to_input(chain, a, k, values, grad))

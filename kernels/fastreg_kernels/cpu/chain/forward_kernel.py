@@ -5,12 +5,11 @@ from typing import Any
 
 from fastreg_kernels.chain import WINNER_BLOCKED, WINNER_DROPPED, Chain
 from fastreg_kernels.cpu.chain import norm, pooling
-from fastreg_kernels.cpu.chain.activations import activate, is_flat
 from fastreg_kernels.cpu.chain.plan import PLANES, ROWS
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
 from fastreg_kernels.cpu.chain.steps import random_at, read, trace, write
 from fastreg_kernels.cpu.chain.walks import Coefficients, Site, Terms, flat_walk, pool_walk
-from fastreg_kernels.cpu.dropout import perturbed
+from fastreg_kernels.cpu.formulas import activate, is_flat, perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import F64, I32, Value, splat, where
 from fastreg_kernels.noise import MASKED

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastreg_kernels.cpu.buffer import Buffer
-from fastreg_kernels.cpu.chain.activations import activate
 from fastreg_kernels.cpu.chain.walks import Coefficients
+from fastreg_kernels.cpu.formulas import activate
 from fastreg_kernels.cpu.simd import F64, I64, Value, call, iota, maximum, minimum, splat
 
 

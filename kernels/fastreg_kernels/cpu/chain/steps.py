@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from fastreg_kernels.chain import Chain
 from fastreg_kernels.cpu.buffer import Buffer
-from fastreg_kernels.cpu.chain.activations import activate
 from fastreg_kernels.cpu.chain.walks import Coefficients
 from fastreg_kernels.cpu.dropout import kept_at
+from fastreg_kernels.cpu.formulas import activate, normalised
 from fastreg_kernels.cpu.philox import normals_at
-from fastreg_kernels.cpu.simd import Value, fma
+from fastreg_kernels.cpu.simd import Value
 from fastreg_kernels.noise import MASKED
 
 
@@ -39,7 +39,7 @@ def trace(
     centred = y = activate(chain.pre, a.numbers.pre_slope, x)
     if chain.norm:
         centred -= k.centre
-        y = fma(centred, k.scale, k.shift)
+        y = normalised(centred, k.scale, k.shift)
     if with_residual and a.residual is not None:
         y += read(a, a.residual, position, mask)
     return Trace(x, centred, y, activate(chain.post, a.numbers.post_slope, y))

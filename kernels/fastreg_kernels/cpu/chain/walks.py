@@ -20,7 +20,7 @@ _POOL_TILE = 8  # columns
 
 
 class Coefficients(NamedTuple):
-    """With d = x - centre, the norm gives d * scale + shift, and its gradient is g * scale + d * tilt + offset."""
+    """Those of `fastreg_kernels.steps.norm`."""
 
     centre: Any
     scale: Any = None

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fastreg_kernels import noise
 from fastreg_kernels.chain import Backward, Chain, Exchange, Forward, Launch
-from fastreg_kernels.gpu import tuning
+from fastreg_kernels.gpu import formulas, tuning
 from fastreg_kernels.gpu.chain.backward_kernels import fastreg_backward, fastreg_parameter_gradients
 from fastreg_kernels.gpu.chain.forward_kernels import fastreg_forward, fastreg_moments
 from fastreg_kernels.gpu.chain.plan import Plan, Work, make_plan
 from fastreg_kernels.gpu.chain.steps import Steps
+from fastreg_kernels.steps.activations import activation
+from fastreg_kernels.steps.perturbations import perturbation
 
-_SMOOTH = ("silu", "gelu", "gelu_tanh")
-_LINEAR_PART = {"alpha_dropout": "dropout", "gaussian_noise": ""}
 _GRADIENT_CHANNELS, _GRADIENT_TERMS = 16, 32
 
 
@@ -30,13 +30,18 @@ class _Call(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _call(chain: Chain, inputs: int, merges: bool, backward: bool) -> _Call:
-    kind = _LINEAR_PART.get(chain.noise, chain.noise) if backward else chain.noise
-    pre, norm, post, kind_constant = map(tl.constexpr, (chain.pre, chain.norm, chain.post, kind))
-    steps = Steps(pre, norm, post, kind_constant, chain.window, chain.padding, chain.winners_suffice())
+    kind = perturbation(chain.noise).linear_part if backward else chain.noise
+    rows = (
+        formulas.activation(chain.pre),
+        tl.constexpr(chain.norm),
+        formulas.activation(chain.post),
+        formulas.perturbation(kind),
+    )
+    constants = Steps(*rows, chain.window, chain.padding, chain.winners_suffice())
     pool = Chain(window=chain.window, padding=chain.padding, ceil_mode=chain.ceil_mode) if chain.window else None
     numbers = (chain.pre_slope, chain.post_slope, chain.eps, *noise.terms(chain.noise, chain.amount))
-    heavy = (chain.pre in _SMOOTH or chain.post in _SMOOTH) + (kind != "")
-    return _Call(steps, Work(inputs, bool(chain.norm), merges, heavy, pool, backward), numbers)
+    heavy = (activation(chain.pre).heavy or activation(chain.post).heavy) + (kind != "")
+    return _Call(constants, Work(inputs, bool(chain.norm), merges, heavy, pool, backward), numbers)
 
 
 def _plan(x: Tensor, work: Work) -> Plan:
@@ -58,18 +63,17 @@ def _exchange_moments(table: Tensor, exchange: Exchange) -> Tensor:
 def _forward(chain: Chain, tensors: Forward, exchange: Exchange | None) -> None:
     x, table, terms = tensors.x, None, 0
     if chain.norm == "batch":
-        tile, sizes, programs, options, terms = _plan(x, Work(1, True, True, chain.pre in _SMOOTH))
+        tile, sizes, programs, options, terms = _plan(x, Work(1, True, True, activation(chain.pre).heavy))
         table = _table(x, 1 + terms)
-        fastreg_moments(
-            programs, (x, table, tensors.batches), (*sizes, chain.pre_slope), *options, PRE=chain.pre, TILE=tile
-        )
+        inputs, pre = (x, table, tensors.batches), formulas.activation(chain.pre)
+        fastreg_moments(programs, inputs, (*sizes, chain.pre_slope), *options, PRE=pre, TILE=tile)
         if exchange is not None:
             table, terms = _exchange_moments(table, exchange), 1
-    steps, work, numbers = _call(chain, 1 + chain.residual, table is not None, False)
+    constants, work, numbers = _call(chain, 1 + chain.residual, table is not None, False)
     tile, sizes, programs, options, _ = _plan(x, work)
     pointers = (*tensors[:6], tensors.batches if chain.momentum is None else None, *tensors[7:], table)
     scalars = (*sizes, *numbers, terms, chain.momentum or 0.0)
-    fastreg_forward(programs, pointers, scalars, *options, STEPS=steps, TILE=tile)
+    fastreg_forward(programs, pointers, scalars, *options, STEPS=constants, TILE=tile)
 
 
 def _launch_backward(
@@ -77,11 +81,11 @@ def _launch_backward(
 ) -> Tensor | None:
     """`tensors` are a `Backward`'s, with None for the gradients to skip. Returns the partial sums, if asked to."""
     inputs = 1 + (not chain.window) + (tensors[2] is not None)
-    steps, work, numbers = _call(chain, inputs, reduce or sums is not None, True)
+    constants, work, numbers = _call(chain, inputs, reduce or sums is not None, True)
     tile, sizes, programs, options, terms = _plan(like, work)
     partials = _table(like, terms) if reduce else None
     scalars = (*sizes, *numbers, 0 if sums is None else sums.shape[0], share)
-    fastreg_backward(programs, (*tensors, partials, sums), scalars, *options, STEPS=steps, TILE=tile)
+    fastreg_backward(programs, (*tensors, partials, sums), scalars, *options, STEPS=constants, TILE=tile)
     return partials
 
 
@@ -98,7 +102,7 @@ def _parameter_gradients(chain: Chain, tensors: Backward, sums: Tensor) -> None:
 
 def _stored_exactly(chain: Chain, dtype: torch.dtype) -> bool:
     """Whether the residual's gradient loses nothing when it is rounded to `dtype`."""
-    return dtype.itemsize >= 4 or (chain.post in ("", "relu", "relu6") and not chain.noise and chain.window < 3)
+    return dtype.itemsize >= 4 or (activation(chain.post).is_gate and not chain.noise and chain.window < 3)
 
 
 def _backward(chain: Chain, tensors: Backward, exchange: Exchange | None) -> None:

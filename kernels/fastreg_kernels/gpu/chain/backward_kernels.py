@@ -7,7 +7,6 @@ so one launch sums and a second applies.
 
 import triton.language as tl
 
-from fastreg_kernels.gpu.chain.activations import backpropagate
 from fastreg_kernels.gpu.chain.norm import affine_map, inverse_deviation, merge_partials, store_vector, write_partials
 from fastreg_kernels.gpu.chain.pool import find_cells, unpool
 from fastreg_kernels.gpu.chain.steps import Numbers, recompute
@@ -25,6 +24,7 @@ from fastreg_kernels.gpu.chain.tiles import (
     write,
 )
 from fastreg_kernels.gpu.dropout import load_noise, perturbed
+from fastreg_kernels.gpu.formulas import norm_gradient
 from fastreg_kernels.gpu.launch import Kernel, device_function, scalar
 
 
@@ -91,10 +91,9 @@ def fastreg_backward(
         store_vector(grad_weight, channel, total_gx * inverse, leads(place))
         store_vector(grad_bias, channel, total_g, leads(place))
         slope = total_gx * tl.full((), share, tl.float64) * inverse * inverse
-        level = spread(
-            (total_g * tl.full((), share, tl.float64) - _rounding(mean, inverse) * slope).to(inverse.dtype), TILE
-        )
-        slope = spread(slope.to(inverse.dtype), TILE)
+        level = total_g * tl.full((), share, tl.float64) - _rounding(mean, inverse) * slope
+        tilt = spread(slope.to(inverse.dtype), TILE) * -affine.scale
+        offset = spread(level.to(inverse.dtype), TILE) * -affine.scale
     noise = load_noise(seed, grad_y, scale, threshold, kept_shift, dropped_shift)
     numbers = Numbers(scalar(pre_slope, grad_y), affine, scalar(post_slope, grad_y), noise)
 
@@ -111,20 +110,20 @@ def fastreg_backward(
         if not STEPS.winners_suffice:
             raw, centred, summed = recompute(x, residual, site, sizes, numbers, STEPS, TILE)
             grad = perturbed(grad, site.offsets, noise, STEPS.noise)
-            grad = backpropagate(grad, summed, numbers.post_slope, STEPS.post)
+            grad = STEPS.post.gradient(summed, numbers.post_slope, grad)
             if grad_residual is not None:
                 write(grad_residual, site, grad, TILE)
             if partials is not None:
-                # Outside a tile the gradient is already zero, unless it is a neighbour's or a cube has overflowed.
-                if TILE.grain != TILE.vector or STEPS.post == "gelu_tanh":
+                # Outside a tile the gradient is already zero, unless it is a neighbour's or the derivative is NaN.
+                if TILE.grain != TILE.vector or STEPS.post.overflows:
                     grad, centred = tl.where(site.inside, grad, 0.0), tl.where(site.inside, centred, 0.0)
                 sum_g += thread_sum(grad, TILE)
                 sum_gx += thread_sum(grad * centred, TILE)
             if sums is not None:
-                grad = grad - level - centred * slope
-            if STEPS.norm != "":
+                grad = norm_gradient(centred, numbers.affine.scale, tilt, offset, grad)
+            elif STEPS.norm != "":
                 grad = grad * numbers.affine.scale
-            grad = backpropagate(grad, raw, numbers.pre_slope, STEPS.pre)
+            grad = STEPS.pre.gradient(raw, numbers.pre_slope, grad)
         if grad_x is not None:
             write(grad_x, site, grad, TILE)
         step += 1

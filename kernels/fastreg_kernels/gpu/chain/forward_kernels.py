@@ -2,7 +2,6 @@
 
 import triton.language as tl
 
-from fastreg_kernels.gpu.chain.activations import activate
 from fastreg_kernels.gpu.chain.norm import (
     affine_map,
     inverse_deviation,
@@ -71,11 +70,11 @@ def fastreg_moments(
     )
     place = find_place(sizes, TILE, False, False)
     slope = scalar(pre_slope, x)
-    origin = activate(_typical(x, sizes, place.channel), slope, PRE)
+    origin = PRE.apply(_typical(x, sizes, place.channel), slope)
 
     # A thread sums deviations from a pivot of its own, which follows its mean: they cancel at no mean or outlier.
     site = locate(sizes, place, place.split, TILE)
-    pivot = thread_sum(tl.where(site.inside, activate(read(x, site, sizes, TILE), slope, PRE), 0.0), TILE)
+    pivot = thread_sum(tl.where(site.inside, PRE.apply(read(x, site, sizes, TILE), slope), 0.0), TILE)
     seen = laid_out_like(thread_sum(site.counted.to(tl.int32), TILE), pivot)
     if TILE.planes and TILE.grain != TILE.vector:  # a thread's own first values may come in a later tile
         pivot, seen = tl.sum(pivot, ROWS, keep_dims=True), tl.sum(seen, ROWS, keep_dims=True)
@@ -84,7 +83,7 @@ def fastreg_moments(
     step = place.steps * 0
     while step < place.steps:
         site = locate(sizes, place, tile_at(place, step, False), TILE)
-        values = activate(read(x, site, sizes, TILE), slope, PRE)
+        values = PRE.apply(read(x, site, sizes, TILE), slope)
         count += laid_out_like(thread_sum(site.counted.to(tl.int32), TILE), first)
         deviations = tl.where(site.inside, values - pivot, 0.0)
         first += thread_sum(deviations, TILE)
@@ -195,6 +194,6 @@ def fastreg_forward(
         else:
             site = locate(sizes, place, tile, TILE)
             summed = recompute(x, residual, site, sizes, numbers, STEPS, TILE)[2]
-            values = perturbed(activate(summed, numbers.post_slope, STEPS.post), site.offsets, noise, STEPS.noise)
+            values = perturbed(STEPS.post.apply(summed, numbers.post_slope), site.offsets, noise, STEPS.noise)
         write(y, site, values, TILE)
         step += 1

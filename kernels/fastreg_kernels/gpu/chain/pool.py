@@ -6,11 +6,10 @@ import triton.language as tl
 
 from fastreg_kernels import chain
 from fastreg_kernels.gpu import philox
-from fastreg_kernels.gpu.chain.activations import activate, flat
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.steps import Numbers, recompute
 from fastreg_kernels.gpu.chain.tiles import COLUMNS, DEPTH, ROWS, Place, Site, along, spread
-from fastreg_kernels.gpu.dropout import masked, perturbed
+from fastreg_kernels.gpu.dropout import perturbed
 from fastreg_kernels.gpu.launch import device_function, laid_out_like, multiple, quotient, widened
 
 _TAP = tl.constexpr(chain.WINNER_TAP)
@@ -97,15 +96,15 @@ def _candidates(
 ) -> tuple:
     """What the pool compares, and the bits that a winner gets besides its position."""
     raw, _, summed = recompute(x, residual, site, sizes, numbers, STEPS, TILE)
-    values = activate(summed, numbers.post_slope, STEPS.post)
+    values = STEPS.post.apply(summed, numbers.post_slope)
     flags = tl.full(values.shape, 0, tl.int32)
-    if STEPS.winners_suffice and (STEPS.noise == "dropout" or STEPS.noise == "alpha_dropout"):
+    if STEPS.winners_suffice and STEPS.noise.masked:
         kept = laid_out_like(philox.kept(numbers.noise.key, site.offsets, numbers.noise.threshold), raw)
-        values, flags = masked(values, kept, numbers.noise, STEPS.noise), tl.where(kept, flags, _DROPPED)
+        values, flags = STEPS.noise.apply(values, kept, numbers.noise), tl.where(kept, flags, _DROPPED)
     else:
         values = perturbed(values, site.offsets, numbers.noise, STEPS.noise)
     if STEPS.winners_suffice:
-        flags = tl.where(flat(raw, STEPS.pre) | flat(summed, STEPS.post), _BLOCKED, flags)
+        flags = tl.where(STEPS.pre.flat(raw) | STEPS.post.flat(summed), _BLOCKED, flags)
     return values, flags
 
 
@@ -197,7 +196,7 @@ def unpool(
             window = pooled_site(sizes, place, cells, a * NEIGHBOUR, b * NEIGHBOUR, TILE)
             sent = widened(tl.load(grad_y + window.offsets, window.inside))
             winner = tl.load(winners + window.offsets, window.inside, _BLOCKED).to(tl.int32)
-            if STEPS.winners_suffice and (STEPS.noise == "dropout" or STEPS.noise == "alpha_dropout"):
+            if STEPS.winners_suffice and STEPS.noise.masked:
                 sent = sent * tl.where((winner & _DROPPED) != 0, 0.0, numbers.noise.scale)
                 winner = winner & _TAP
             if TILE.paired:

@@ -4,18 +4,18 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from fastreg_kernels.gpu.chain.activations import activate
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.tiles import Site, read
 from fastreg_kernels.gpu.dropout import Noise
+from fastreg_kernels.gpu.formulas import normalised
 from fastreg_kernels.gpu.launch import device_function
 
 
 class Steps(NamedTuple):
-    """The fields of a `Chain` that kernels are specialised on."""
+    """The fields of a `Chain` that kernels are specialised on. Activations and noise are rows from `gpu.formulas`."""
 
-    pre: tl.constexpr  # Triton 3.6 cannot pass a bare string on to another function
-    norm: tl.constexpr
+    pre: tl.constexpr
+    norm: tl.constexpr  # Triton 3.6 cannot pass a bare string on to another function
     post: tl.constexpr
     noise: tl.constexpr
     window: int
@@ -44,12 +44,11 @@ def recompute(
 ) -> tuple:
     """The input of the first activation, its output less the centre, and the input of the second activation."""
     raw = read(x, site, sizes, TILE)
-    centred = activate(raw, numbers.pre_slope, STEPS.pre)
+    centred = STEPS.pre.apply(raw, numbers.pre_slope)
     summed = centred
     if STEPS.norm != "":
         centred = centred - numbers.affine.centre
-        scale, shift = numbers.affine.scale.broadcast_to(raw.shape), numbers.affine.shift.broadcast_to(raw.shape)
-        summed = tl.fma(centred, scale, shift)
+        summed = normalised(centred, numbers.affine.scale, numbers.affine.shift)
     if residual is not None:
         summed = summed + read(residual, site, sizes, TILE)
     return raw, centred, summed
