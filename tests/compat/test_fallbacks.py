@@ -136,20 +136,31 @@ UNUSUAL = {
 }
 
 
+def values(x):
+    return x.to_padded_tensor(0) if x.is_nested else x.to_dense().clone()
+
+
 def outcome(layer, x):
+    """The layer's values, or None if it refuses x."""
     try:
         y = seeded(layer)(x)
     except Exception:
-        return "refused"
-    return (y.to_padded_tensor(0) if y.is_nested else y.to_dense().clone()).tolist()
+        return None
+    return values(y)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_unusual_tensors_give_what_torch_gives(kind):
+    """What torch refuses is refused too, except that Dropout3d takes some unbatched input that torch cannot reshape."""
     x = UNUSUAL[kind](torch.randn(SHAPE))
     for training in (True, False):
         for layer in [nn.BatchNorm2d(3), *(getattr(nn, name)() for name in FAMILY)]:
             stock = fastreg.revert(copy.deepcopy(layer.train(training)))
-            expected = outcome(stock, x)
-            assert expected == "refused" or outcome(layer, x) == expected, layer
+            expected, found = outcome(stock, x), outcome(layer, x)
+            if expected is not None:
+                assert found is not None and found.tolist() == expected.tolist(), layer
+            elif found is not None:
+                assert isinstance(layer, nn.Dropout3d), layer
+                for channel, given in zip(found, values(x), strict=True):
+                    assert any(torch.equal(channel, given * factor) for factor in ((0, 2) if training else (1,)))

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import fastreg
 from fastreg.ops.chain import reference
 from fastreg.ops.chain.launch import ForwardLauncher
 from fastreg.ops.dropout import perturb
@@ -9,11 +8,11 @@ from tests.fusion.support import name_of
 
 
 @pytest.fixture(autouse=True)
-def _float64_on_numba():
-    """Matching does not depend on the backend, and one dtype keeps the kernel variants few."""
-    torch.set_default_dtype(torch.float64)
-    with fastreg.backend("numba"):
-        yield
+def default_dtype(request):
+    """Tests take the default route, and `launched` shows that it reached a kernel. They run in float64, which keeps
+    comparisons sharp and kernel variants few, unless they are marked `also_in_float32`."""
+    torch.set_default_dtype(getattr(request, "param", torch.float64))
+    yield
     torch.set_default_dtype(torch.float32)
 
 

@@ -2,11 +2,16 @@
 
 import copy
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import fastreg
 from fastreg.bench.compare import BorrowedMasks
+
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}  # against stock in the same dtype, which rounds too
+
+also_in_float32 = pytest.mark.parametrize("default_dtype", TOLERANCE, indirect=True, ids=["float64", "float32"])
 
 
 def name_of(chain):
@@ -21,7 +26,7 @@ def name_of(chain):
     return " ".join(filter(None, steps))
 
 
-def maps(shape=(2, 3, 6, 6)):
+def maps(shape=(2, 3, 14, 14)):
     return 3 * torch.randn(shape) + 1
 
 
@@ -48,7 +53,8 @@ def step(model, inputs, forward=None):
     return {"outputs": outputs, "inputs": given, "grads": grads, "draw": draw, "state": model.state_dict()}
 
 
-def assert_like_stock(model, *inputs, forward=None, stock=None, tolerance=1e-9):
+def assert_like_stock(model, *inputs, forward=None, stock=None, tolerance=None):
+    tolerance = tolerance or TOLERANCE[inputs[0].dtype]
     stock = fastreg.revert(copy.deepcopy(model)) if stock is None else stock
     with BorrowedMasks():
         expected = step(stock, inputs)

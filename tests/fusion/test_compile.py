@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastreg
 from fastreg.bench.compare import BorrowedMasks
-from tests.fusion.support import assert_like_stock, compiled, maps, scramble, step
+from tests.fusion.support import also_in_float32, assert_like_stock, compiled, maps, scramble, step
 
 
 class Net(nn.Module):
@@ -183,7 +183,7 @@ def adds_that_are_not_residuals(m, x, r):
 
 @case("norm")
 def residual_of_another_dtype(m, x, r):
-    return (m.bn(x) + r.float()).relu()
+    return (m.bn(x) + r.bfloat16()).relu()
 
 
 @case("norm")
@@ -216,6 +216,7 @@ def ops_that_the_chain_lacks(m, x, r):
 
 
 @pytest.mark.parametrize("name", CASES)
+@also_in_float32
 def test_graphs_match_stock(name, launched):
     body, chains = CASES[name]
     model = Net(body)
@@ -293,6 +294,7 @@ def test_a_setting_that_is_computed_in_the_graph_stays_torchs(launched):
     assert launched == ["norm"]
 
 
+@also_in_float32
 def test_checkpointing_recomputes_fused_and_with_the_same_mask(launched):
     def block(m, x, r):
         return F.dropout(m.conv(x).relu())

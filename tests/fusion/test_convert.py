@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fastreg
-from tests.fusion.support import assert_like_stock, maps, scramble
+from tests.fusion.support import also_in_float32, assert_like_stock, maps, scramble
 
 FAMILY = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout"]
 
@@ -53,6 +53,7 @@ def test_convert_swaps_torchs_classes_and_revert_restores_them():
     assert classes(fastreg.revert(model)) == stock
 
 
+@also_in_float32
 def test_a_converted_model_keeps_its_objects_keys_and_subclasses(launched):
     model = network()
     stock, modules, text = copy.deepcopy(model), list(model.modules()), repr(model)

@@ -9,7 +9,7 @@ from torch.nn.modules import module as torch_module
 
 import fastreg
 from fastreg import nn
-from tests.fusion.support import assert_like_stock, compiled, maps, scramble, step
+from tests.fusion.support import also_in_float32, assert_like_stock, compiled, maps, scramble, step
 
 
 def conv():
@@ -41,6 +41,7 @@ def block():
         (lambda: [*[norm(), nn.ReLU()] * 2], ["norm relu", "norm relu"]),
     ],
 )
+@also_in_float32
 def test_runs_share_a_kernel_and_match_stock(build, chains, launched):
     assert_like_stock(nn.Sequential(*build()), maps((2, 3, 7, 5)))
     assert launched == chains
@@ -64,6 +65,7 @@ def test_runs_share_a_kernel_and_match_stock(build, chains, launched):
         (lambda: [nn.Sequential(), nn.Dropout(0.5, True), pool()], []),
     ],
 )
+@also_in_float32
 def test_which_layers_match(build, chains, matched):
     assert_like_stock(nn.Sequential(*build()), maps())
     assert matched == chains
@@ -255,6 +257,7 @@ def test_a_bad_setting_raises_as_in_the_layer(layer, setting, value, error):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@also_in_float32
 def test_dynamo_traces_it_whole_and_fused(dynamic, launched):
     model = nn.Sequential(nn.ReLU(), norm(momentum=None), pool(), conv(), nn.ReLU(), nn.Dropout(), pool())
     assert_like_stock(model, maps(), forward=compiled(model, backend="aot_eager", dynamic=dynamic))

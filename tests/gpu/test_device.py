@@ -1,4 +1,4 @@
-"""Graphs, streams, devices and huge tensors. Without a GPU the same code runs on small tensors, to keep it working."""
+"""Graphs, streams, devices and huge tensors. Only a GPU can show these."""
 
 import copy
 
@@ -8,9 +8,9 @@ import torch
 import fastreg
 from fastreg import nn
 from fastreg.bench.timer import graphed
-from tests.support import assert_matches
+from tests.support import assert_matches, needs_gpu
 
-GPU = torch.cuda.is_available()
+pytestmark = needs_gpu
 
 
 def block(device):
@@ -29,7 +29,7 @@ def seeded_step(model, x):
 
 
 def images(device, batch=64):
-    return torch.randn(batch if GPU else 2, 8, 12, 12, device=device).requires_grad_()
+    return torch.randn(batch, 8, 12, 12, device=device).requires_grad_()
 
 
 def assert_identical(actual, expected):
@@ -42,7 +42,7 @@ def test_each_graph_replay_draws_a_fresh_mask_and_counts_a_batch(device):
     def run():
         outputs[:] = step(model, x)
 
-    replay = graphed(run) if GPU else run
+    replay = graphed(run)
     counter, masks = model[0][0].num_batches_tracked, []
     before = int(counter)
     for _ in range(2):
@@ -56,7 +56,7 @@ def test_each_graph_replay_draws_a_fresh_mask_and_counts_a_batch(device):
 def test_a_side_stream_orders_the_kernels_after_its_own_work(device):
     model, x, module = block(device), images(device), torch.get_device_module(device)
     expected, stream = seeded_step(model, x), module.Stream()
-    late, busy = torch.zeros_like(x), torch.ones((8192, 8192) if GPU else (2, 2), device=device)
+    late, busy = torch.zeros_like(x), torch.ones(8192, 8192, device=device)
     module.synchronize()
     with module.stream(stream):
         busy @ busy  # a kernel on any other stream would start before the copy
@@ -69,11 +69,10 @@ def test_a_side_stream_orders_the_kernels_after_its_own_work(device):
 def test_results_are_the_same_on_every_run(device, layout):
     model, x = block(device), images(device, 8192).contiguous(memory_format=layout)
     expected = seeded_step(model, x)
-    for _ in range(20 if GPU else 1):
+    for _ in range(20):
         assert_identical(seeded_step(model, x), expected)
 
 
-@pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_a_step_never_waits_for_the_device(device):
     model, x = block(device), images(device)
     step(model, x)
@@ -85,10 +84,9 @@ def test_a_step_never_waits_for_the_device(device):
     assert y.isfinite().all()
 
 
-@pytest.mark.skipif(GPU and torch.cuda.device_count() < 2, reason="needs a second GPU")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
 def test_a_tensor_on_another_device_runs_there(device):
-    other = "cuda:1" if GPU else device
-    model, x = nn.BatchNorm2d(8).to(other), images(other)
+    model, x = nn.BatchNorm2d(8).to("cuda:1"), images("cuda:1")
     with fastreg.backend("torch"):
         expected = step(copy.deepcopy(model).double(), x.detach().double().requires_grad_())
     y = step(model, x)[0]
@@ -97,7 +95,7 @@ def test_a_tensor_on_another_device_runs_there(device):
 
 
 def needs_memory(test):
-    small = GPU and torch.cuda.get_device_properties(0).total_memory < 32e9
+    small = torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < 32e9
     return pytest.mark.skipif(small, reason="needs 32 GB of GPU memory")(test)
 
 
@@ -107,7 +105,7 @@ def needs_memory(test):
 def test_a_norm_past_2_31_elements(device, layout, pool):
     """Copies of a small batch have its statistics, so the last copy must come out as it does."""
     small = images("cpu", 2).detach().to(device, torch.float16).contiguous(memory_format=layout)
-    copies = 2**31 // small.numel() + 2 if GPU else 3
+    copies = 2**31 // small.numel() + 2
     x = torch.empty(copies * 2, *small.shape[1:], dtype=small.dtype, device=device, memory_format=layout)
     x.unflatten(0, (copies, 2)).copy_(small)
     model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), *pool).to(device)
@@ -119,7 +117,7 @@ def test_a_norm_past_2_31_elements(device, layout, pool):
 
 @needs_memory
 def test_dropout_past_2_32_elements(device):
-    length = 2**32 if GPU else 4096
+    length = 2**32
     y = nn.Dropout(0.5, inplace=True)(torch.ones(length + 4099, dtype=torch.float16, device=device))
     tail = y[length:]
     assert tail.unique().tolist() == [0, 2]
