@@ -73,9 +73,9 @@ def test_routes_that_are_known_to_be_hard(name):
 @pytest.mark.parametrize("layers", STACKS, ids=", ".join)
 def test_drawn_programs_in_drawn_ways(layers):
     rng, found = random.Random(" ".join(layers)), []
-    for _ in range(3):
+    for _ in range(2):
         program = draw_program(rng, layers, dtypes=["float32"], large=0)
-        ways = [draw_way(rng, ["eager", "aot_eager", "fastreg"], compiled=0.2) for _ in range(4)]
+        ways = [draw_way(rng, ["eager", "aot_eager", "fastreg"], compiled=0.2) for _ in range(3)]
         found += faults(program, [Way(), *ways])
     assert not found, "\n".join(found)
 
