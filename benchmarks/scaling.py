@@ -1,31 +1,19 @@
 """How time and memory grow at ten times the size, and what limits a large step: python -m benchmarks.scaling"""
 
-import itertools
 import json
 
 import torch
 
 from benchmarks.native import ROOT, probe_ceiling
-from benchmarks.sweep import cases
 from fastreg.bench import measure, report
 from fastreg.bench.case import OURS, Settings
+from fastreg.bench.layers import layer_work
 from fastreg.pipeline import allocator
+from fastreg.tools.catalogue import CATALOGUE, Case
 from fastreg.tools.timing import time_interleaved
 
 RESULTS = ROOT / "benchmarks" / "results" / "scaling.json"
-BATCHES, SAMPLE = (2, 24, 240), (64, 80, 80)  # 3.3 MB, which stays in cache; 39 MB; 393 MB
-
-_POOLED = 1 / 4 + 1 / 16  # the pooled values and their winners
-# The bytes that the kernels read and write in a step, in units of the input's.
-PASSES = {
-    **dict.fromkeys(("batchnorm", "bn_relu", "bn_silu"), 8),
-    **dict.fromkeys(("relu_bn_pool", "bn_relu_pool3"), 5 + 3 * _POOLED),
-    "relu_dropout_pool": 2 + 2 * _POOLED,
-    **dict.fromkeys(("dropout", "alpha_dropout", "gaussian_dropout", "channel_dropout"), 4),
-    "noise": 2,
-    "drop_block": 5,
-    "penalty": 3,
-}
+BATCHES = (2, 24, 240)  # 3.3 MB, which stays in cache; 39 MB; 393 MB
 
 
 def _allocated(run):
@@ -37,10 +25,10 @@ def _allocated(run):
 def _measure(op, layout):
     steps = {}
     for batch in BATCHES:
-        work, _ = cases.build(cases.Case(op, (batch, *SAMPLE), layout))
+        case = Case(op, (batch, *CATALOGUE[op].shapes.sample), layout)
+        work = layer_work(case, torch.device("cpu"), {})
         work.check()
         steps[batch] = work.runs[OURS]
-    nbytes = cases.Case(op, (BATCHES[-1], *SAMPLE)).nbytes
     # The ceiling moves with the machine's other guests, so each op is held against one taken beside it.
     seconds, (ceiling,) = time_interleaved(steps, torch.device("cpu"), 1), probe_ceiling([2**29]).values()
     return {
@@ -48,7 +36,7 @@ def _measure(op, layout):
         "layout": layout,
         "seconds": [seconds[batch] for batch in BATCHES],
         "allocated": [_allocated(steps[batch]) for batch in BATCHES],
-        "traffic": PASSES[op] * nbytes,
+        "traffic": case.entry.moved * case.nbytes,
         "ceiling": ceiling,
     }
 
@@ -69,7 +57,9 @@ def table(result):
 
 def main():
     allocator.keep_freed_memory()
-    measured = [_measure(*pair) for pair in itertools.product(PASSES, cases.LAYOUTS)]
+    measured = [
+        _measure(op, layout) for op, entry in CATALOGUE.items() if entry.moved for layout in entry.shapes.layouts
+    ]
     result = {"conditions": measure.conditions(Settings(), {}), "cases": measured}
     RESULTS.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
     print(table(result))

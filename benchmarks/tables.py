@@ -5,10 +5,10 @@ import json
 from benchmarks import scaling
 from benchmarks.native import ROOT
 from benchmarks.sweep import summary
-from benchmarks.sweep.cases import Case
 from fastreg.bench import report
 from fastreg.bench.groups import all_groups
 from fastreg.bench.measure import variant
+from fastreg.tools.catalogue import Case
 
 RESULTS = ROOT / "benchmarks" / "results"
 MARKER = "<!-- `python -m benchmarks.tables` writes the rest of this page. -->"

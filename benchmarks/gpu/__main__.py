@@ -16,8 +16,7 @@ sys.path.append(str(ROOT / "kernels"))  # a bare checkout has installed nothing
 
 import torch  # noqa: E402
 
-from benchmarks.gpu import cases  # noqa: E402
-from benchmarks.gpu.probes import PROBES  # noqa: E402
+from benchmarks.gpu import cases, groups  # noqa: E402
 
 FORMAT_VERSION = 1
 DEFAULT_PARTS = ("tests", "sweep", "bench")
@@ -69,14 +68,14 @@ def stages(arguments):
         elif part == "sanitize":
             yield sanitizer_jobs(arguments), 2
         elif part == "sweep":
-            indices = [str(i) for i, probe in enumerate(PROBES) if chosen(str(probe))]
+            indices = [str(i) for i, case in enumerate(cases.CASES) if chosen(cases.label(case))]
             yield [worker(part, i, warm=True) for i in indices], arguments.workers
             yield [worker(part, *indices)] if indices else [], 1
         else:
-            groups = [name for name in cases.GROUPS if chosen(name)]
-            variants = [(name, str(dtype).removeprefix("torch.")) for name in groups for dtype in cases.variants(name)]
+            names = [name for name in groups.GROUPS if chosen(name)]
+            variants = [(name, str(dtype).removeprefix("torch.")) for name in names for dtype in groups.variants(name)]
             yield [worker(part, *variant, warm=True) for variant in variants], arguments.workers
-            yield [worker(part, name) for name in groups], 1
+            yield [worker(part, name) for name in names], 1
 
 
 def run(job, out, deadline, environment):
@@ -104,7 +103,7 @@ def parse(argv):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help="tests, sweep, bench or sanitize (default: the first three)")
-    add("--only", nargs="+", metavar="TEXT", help="only the probes and groups whose name contains one of these")
+    add("--only", nargs="+", metavar="TEXT", help="only the cases and groups whose name contains one of these")
     add("--out", type=Path, default=Path("gpu-results"), metavar="DIR", help="default: gpu-results")
     add("--minutes", type=float, default=9.5, help="stop after this long, keeping what is done (default: 9.5)")
     add("--workers", type=int, help="processes that test or compile at once (default: by cores and GPU memory)")
@@ -112,9 +111,9 @@ def parse(argv):
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.parts) - {*DEFAULT_PARTS, "sanitize"}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    names = [*map(str, PROBES), *cases.GROUPS]
+    names = [*map(cases.label, cases.CASES), *groups.GROUPS]
     if unmatched := [text for text in arguments.only or () if not any(text in name for name in names)]:
-        parser.error(f"no probe or group has {' or '.join(unmatched)} in its name")
+        parser.error(f"no case or group has {' or '.join(unmatched)} in its name")
     if not (arguments.dry_run or torch.cuda.is_available()):
         parser.error("there is no GPU here; --dry-run needs none")
     if not arguments.workers:

@@ -19,6 +19,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 import fastreg
+from benchmarks.gpu import cases
 from fastreg_kernels.gpu import launch
 from fastreg_kernels.gpu.chain.plan import Tile, make_plan
 
@@ -78,12 +79,12 @@ def capture(target):
         yield launches
 
 
-def launches(probe, target, **options):
+def launches(case, target):
     """Those of one step. Meta tensors have no values, so a step that waited for one would raise."""
     with capture(target) as found:
-        step = probe.step("cpu" if probe.layer == "CutMix" else "meta", **options)  # Beta draws need values
+        trial = cases.trial(case, "cpu" if case.op == "cutmix" else "meta")  # Beta draws need values
         found.clear()
-        step()
+        trial.run()
     return found
 
 

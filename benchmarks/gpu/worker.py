@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import fastreg
-from benchmarks.gpu import cases
-from benchmarks.gpu.sweep import Sweep
+from benchmarks.gpu import groups
+from benchmarks.gpu.tuner import Tuner
 from fastreg.bench import measure, report
 from fastreg.bench.case import Settings
 from fastreg.bench.timer import graphed
@@ -49,10 +49,10 @@ class Worker:
 
     def bench(self, name, dtypes):
         ceiling = {0: self.copy_rate()}
-        for dtype, group in cases.variants(name, self.dry).items():
+        for dtype, group in groups.variants(name, self.dry).items():
             if dtypes and str(dtype).removeprefix("torch.") not in dtypes:
                 continue
-            settings = Settings(self.device, dtype, not self.dry and name in cases.COMPILED_GROUPS)
+            settings = Settings(self.device, dtype, not self.dry and name in groups.COMPILED_GROUPS)
             records = {False: [], True: []}
             for case in group.cases:
                 with self.attempt(f"{name}, {dtype}, {case.name}"):
@@ -74,40 +74,40 @@ class Worker:
     def sweep(self, indices):
         rate, rows = self.copy_rate(), []
         for index in indices:
-            with self.attempt(f"probe {index}"):
-                sweep = Sweep(index, self.device, self.dry)
-                for change in sweep.changes():
-                    with self.attempt(f"{sweep.probe}, {change}"):
-                        rows += self.time_launches(sweep, change, rate)
+            with self.attempt(f"case {index}"):
+                tuner = Tuner(index, self.device, self.dry)
+                for change in tuner.changes():
+                    with self.attempt(f"{tuner.label}, {change}"):
+                        rows += self.time_launches(tuner, change, rate)
         if self.timed:
             conditions = measure.conditions(Settings(self.device, cuda_graphs=True), {0: rate})
             result = {"format_version": FORMAT_VERSION, "conditions": conditions, "launches": rows}
             (self.out / "sweep.json").write_text(json.dumps(result, indent=1, ensure_ascii=False), encoding="utf-8")
 
-    def time_launches(self, sweep, change, rate):
-        launches, rows = sweep.launches(change), []
+    def time_launches(self, tuner, change, rate):
+        launches, rows = tuner.launches(change), []
         for kernel, moved, call in launches if self.timed else ():
             seconds = self.seconds({kernel: self.graphed(call)}, _LAUNCH_SECONDS)[kernel]
-            names = {"probe": str(sweep.probe), "change": change, "kernel": kernel}
+            names = {"case": tuner.label, "change": change, "kernel": kernel}
             rows.append(names | {"bytes": moved, "seconds": seconds, "share_of_copy": moved / seconds / 1e9 / rate})
         if rows:
             shares = " ".join(f"{row['share_of_copy']:.0%}" for row in rows)
             total = sum(row["seconds"] for row in rows) * 1e6
-            print(f"{sweep.probe}, {change or 'default'}: {total:.1f} us; of copy: {shares}", flush=True)
+            print(f"{tuner.label}, {change or 'default'}: {total:.1f} us; of copy: {shares}", flush=True)
         return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["bench", "sweep"])
-    parser.add_argument("names", nargs="+", help="a group and then dtypes, or the indices of probes")
+    parser.add_argument("names", nargs="+", help="a group and then dtypes, or the indices of cases")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--warm", action="store_true", help="compile and check, but time nothing")
     arguments = parser.parse_args()
     worker = Worker(arguments.dry_run, not arguments.warm, arguments.out)
     torch.backends.cudnn.benchmark = True
-    dry_backend = "torch" if arguments.names[0] in cases.OTHER_GROUPS else "triton"  # those have no tiny cases
+    dry_backend = "torch" if arguments.names[0] in groups.OTHER_GROUPS else "triton"  # those have no tiny cases
     with fastreg.backend(dry_backend if arguments.dry_run else "auto"):
         if arguments.part == "bench":
             worker.bench(arguments.names[0], arguments.names[1:])

@@ -11,6 +11,7 @@ from benchmarks.native import ROOT
 from benchmarks.sweep import cases, summary
 from fastreg.bench import measure
 from fastreg.bench.case import Settings
+from fastreg.bench.layers import layer_work
 from fastreg.tools.timing import time_interleaved
 
 _DOUBTFUL = 1.15  # a ratio under this is timed again several times, and the median of those stands
@@ -20,8 +21,8 @@ _REPEATS = 9
 def time_case(case, seconds):
     torch.compiler.reset()
     torch.manual_seed(0)
-    work, mode = cases.build(case)
-    with mode():
+    work = layer_work(case, torch.device("cpu"), {"stock": "inductor" if case.way in cases.COMPILED else case.way})
+    with torch.set_grad_enabled(case.tracked):
         work.check()
         work.runs["stock"]()
         times = time_interleaved(work.runs, torch.device("cpu"), seconds)

@@ -1,1 +1,1 @@
-"""Benchmarks: the table of cases, the timer and the reports."""
+"""Benchmarks: the groups of cases, their checks and timing, and the reports."""

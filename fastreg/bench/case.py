@@ -1,4 +1,4 @@
-"""What a benchmark is made of: groups of cases, each of which builds the work to check and time."""
+"""What a benchmark is made of: a group names its cases, and each builds the work to check and time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +32,9 @@ class Work:
     capturable: bool = True  # whether the runs can be CUDA graphs
 
 
-class Case(NamedTuple):
+class Benchmark(NamedTuple):
+    """A case as a group times it."""
+
     name: str
     build: Callable[[Settings], Work]
 
@@ -50,7 +52,7 @@ class Target(NamedTuple):
 class Group(NamedTuple):
     name: str
     title: str
-    cases: Sequence[Case]
+    cases: Sequence[Benchmark]
     targets: Sequence[Target] = (Target(),)
     requires: Sequence[str] = ()  # packages that fastreg itself does not depend on
 
@@ -70,6 +72,8 @@ def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float 
         raise WrongResult(f"{what} is off by {error:.3g} where its norm is {size:.3g}")
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor's code for one static shape. With `fullgraph`, Dynamo raises where it would fall back to eager."""
-    return torch.compile(function, dynamic=False, fullgraph=True)
+def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
+    """The code for one static shape. With `fullgraph`, Dynamo raises where it would fall back to eager."""
+    import fastreg.fusion.compile  # noqa: F401  # registers the backend where fastreg is not installed
+
+    return torch.compile(function, backend=backend, dynamic=False, fullgraph=True)

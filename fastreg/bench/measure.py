@@ -4,16 +4,15 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-import fastreg
-from fastreg.bench.case import OURS, Case, Group, Run, Settings, Work
+from fastreg.bench.case import OURS, Benchmark, Group, Run, Settings, Work
 from fastreg.bench.timer import graphed
+from fastreg.tools import machine
 from fastreg.tools.timing import saved_bytes, time_interleaved
 
 FORMAT_VERSION = 1
@@ -38,7 +37,7 @@ def _copy(traffic: int, device: torch.device) -> Run:
     return lambda: target.copy_(source)
 
 
-def prepare(case: Case, settings: Settings) -> Prepared:
+def prepare(case: Benchmark, settings: Settings) -> Prepared:
     """Build the case, check it and warm every run up."""
     torch.compiler.reset()  # past a few shapes of one function, Dynamo would stop compiling it
     torch.manual_seed(0)
@@ -71,24 +70,18 @@ def time_case(case: Prepared, device: torch.device, seconds: float, ceiling: Cei
 
 def conditions(settings: Settings, ceiling: Ceiling) -> Record:
     """The settings, hardware and versions that results depend on."""
-    import cpuinfo
-
-    versions = {"python": platform.python_version(), "fastreg": fastreg.__version__, "torch": str(torch.__version__)}
-    for package in ("numba", "triton"):
-        if importlib.util.find_spec(package):
-            versions[package] = importlib.import_module(package).__version__
     return {
         "device": settings.device.type,
         "dtype": str(settings.dtype).removeprefix("torch."),
         "cuda_graphs": settings.cuda_graphs,
         "torch_huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
         "backend": os.environ.get("FASTREG_BACKEND") or "auto",
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
+        "cpu": machine.cpu_name(),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name(settings.device) if settings.device.type == "cuda" else None,
         "ceiling_gb_per_second": {str(size): rate for size, rate in ceiling.items()},
-        "versions": versions,
+        "versions": machine.versions(),
     }
 
 

@@ -1,15 +1,90 @@
-"""`fastreg check`."""
+"""`fastreg check`: each kernel on a device, beside float64 on the CPU with the same random numbers.
+
+The list is short because each check compiles a kernel or two. Between them they take every dtype and layout.
+"""
 
 import argparse
-import importlib.util
 import platform
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
-import fastreg
+from fastreg.augment.stages import Images, plan_stages
 from fastreg.ops import dispatch
-from fastreg.tools.probes import PROBES, largest_error
+from fastreg.ops.augment import reference as augment_reference
+from fastreg.tools import machine, stream
+from fastreg.tools.catalogue import CATALOGUE, Case
+from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, library
+from fastreg.tools.trial import Trial, make_inputs, make_module
+from fastreg_kernels.augment import DRAWS
+
+CHECKS = {
+    name: Case(op, entry.shapes.check, **fields)
+    for op, entry in CATALOGUE.items()
+    for name, fields in entry.checks.items()
+}
+# Relative to the largest expected value. The halves allow one truncation.
+_ROUNDING = {"float64": 1e-11, "float32": 1e-5, "bfloat16": 2**-7, "float16": 2**-10, "uint8": 0}
+_SEED = 1
+
+
+def limit(case: Case) -> float:
+    return max(_ROUNDING[case.dtype], case.entry.error)
+
+
+def _exact_library(like: Tensor) -> Library:
+    """Stock's layers, and random ones with the numbers that fastreg's draw for this input under _SEED."""
+    torch.manual_seed(_SEED)
+    seed = int(dispatch.draw_seed(like))
+
+    def noise(name: str, *settings: Any) -> Module:
+        return Call(lambda x: stream.NOISES[name].apply(seed, like.stride(), x, *settings))
+
+    def augment(*args: Any, **options: Any) -> Module:
+        uniforms = (stream.words(seed, len(like) * DRAWS) >> 8).view(-1, DRAWS).double() / 2**24
+        stage = plan_stages(FASTREG.ImageAugment(*args, **options), Images.like(like.cpu()), True).main
+        return Call(lambda x: augment_reference.augment(stage.plan, stage.table, x, None, None, uniforms, stage.size))
+
+    def mixer(name: str, *settings: Any) -> Callable[..., Any]:
+        """Mixing an identity matrix in plain torch shows each image's weight in each pixel."""
+        eye = torch.eye(len(like), device=like.device)
+        torch.manual_seed(_SEED)
+        with dispatch.backend("torch"):
+            mixed = getattr(FASTREG, name)(*settings)(eye[..., None, None].repeat(1, 1, *like.shape[2:]), eye)
+        weights, targets = (tensor.cpu().double() for tensor in mixed)
+        return lambda x, _: (torch.einsum("nmhw,mchw->nchw", weights, x), targets)
+
+    noises = {name: partial(noise, name) for name in stream.NOISES}
+    return library(
+        STOCK, **noises, ImageAugment=augment, MixUp=partial(mixer, "MixUp"), CutMix=partial(mixer, "CutMix")
+    )
+
+
+def _values(like: Tensor) -> Tensor:
+    return 3 * torch.randn_like(like) + 1 if like.is_floating_point() else torch.randint_like(like, 256)
+
+
+def largest_error(case: Case, device: torch.device) -> float:
+    """Over the outputs, gradients and buffers, each relative to its largest value; NaN if one has any. Seeds torch."""
+    torch.manual_seed(0)
+    module = make_module(case, FASTREG, device)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.log_normal_(0, 1) if name.endswith("running_var") else tensor.normal_()
+    trial = Trial(case, module, make_inputs(case, device, _values))
+    expected = trial.exact(_exact_library(trial.inputs[0].detach()), "cpu")
+    torch.manual_seed(_SEED)
+    errors = [
+        (found.cpu().double() - wanted).abs().max() / (wanted.abs().max() or 1)
+        for what, tensors in trial.results().items()
+        for found, wanted in zip(tensors, expected[what], strict=True)
+    ]
+    return float(torch.stack(errors).max())
 
 
 def _devices() -> list[str]:
@@ -21,30 +96,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", nargs="+", choices=_devices(), default=_devices(), help="(default: all of them)")
 
 
-def _versions() -> str:
-    versions = [f"fastreg {fastreg.__version__}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    for package in ("numba", "triton"):
-        found = importlib.util.find_spec(package) and importlib.import_module(package).__version__
-        versions.append(f"{package} {found or 'not installed'}")
-    return ", ".join([*versions, platform.platform(terse=True), platform.machine()])
-
-
 def _passes(name: str, device: torch.device) -> bool:
     try:
-        error, limit = largest_error(PROBES[name], device), PROBES[name].tolerance
-        passed, detail = error <= limit, f"error {error:.1e}, limit {limit:.1e}"
+        error, allowed = largest_error(CHECKS[name], device), limit(CHECKS[name])
+        passed, detail = error <= allowed, f"error {error:.1e}, limit {allowed:.1e}"
     except Exception as failure:  # a kernel that does not compile here must not hide the others
         passed, detail = False, f"{type(failure).__name__}: {failure}"
-    print(f"  {'ok' if passed else 'FAILED':6}  {name:{max(map(len, PROBES))}}  {detail}", flush=True)
+    print(f"  {'ok' if passed else 'FAILED':6}  {name:{max(map(len, CHECKS))}}  {detail}", flush=True)
     return passed
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = [name for name in PROBES if any(text in name for text in arguments.names or [""])]
+    names = [name for name in CHECKS if any(text in name for text in arguments.names or [""])]
     if not names:
-        print(f"fastreg check: no check has such a name; they are: {'; '.join(PROBES)}", file=sys.stderr)
+        print(f"fastreg check: no check has such a name; they are: {'; '.join(CHECKS)}", file=sys.stderr)
         return 2
-    print(_versions())
+    print(*map(" ".join, machine.versions().items()), platform.platform(terse=True), platform.machine(), sep=", ")
     results = []
     for device in map(torch.device, arguments.device):
         backend, reason = dispatch.route(torch.empty(0, device=device))
@@ -52,6 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{device} ({model}): {backend}" + (f", as {reason}; no kernel to check" if reason else ""), flush=True)
         if not reason:
             with dispatch.backend(backend):
-                results += [_passes(name, device) for name in names]
+                chosen = [name for name in names if device.type == "cpu" or not CHECKS[name].entry.cpu_only]
+                results += [_passes(name, device) for name in chosen]
     print(f"{sum(results)} of {len(results)} checks passed")
     return 0 if results and all(results) else 1

@@ -1,10 +1,15 @@
-"""The random stream of `fastreg_kernels.noise` in NumPy, for checking the kernels."""
+"""The random stream of `fastreg_kernels.noise` in NumPy, and what each random layer makes of it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastreg_kernels.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+from fastreg_kernels.noise import GAUSSIAN, PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, terms
 
 _LOW = 2**32 - 1
 
@@ -30,3 +35,54 @@ def normals(seed: int, count: int) -> Tensor:
     a, b = words(seed, count + count % 2).double().view(-1, 2).T
     radius, angle = (-2 * ((a + 0.5) / 2**32).log()).sqrt(), 2 * torch.pi * b / 2**32
     return torch.stack((radius * angle.cos(), radius * angle.sin()), 1).flatten()[:count]
+
+
+class Noise(NamedTuple):
+    """How a random layer uses the stream."""
+
+    kind: str  # one of fastreg_kernels.noise's
+    axes: int | None = None  # those that have decisions of their own, if not all do
+
+    def apply(self, seed: int, strides: Sequence[int], x: Tensor, amount: float, block: int | None = None) -> Tensor:
+        """The layer's output for x, where the kernel's input has these strides."""
+        if block:
+            return _drop_blocks(seed, x, amount, block)
+        shape = x.shape[: self.axes]
+
+        def spread(values: Tensor) -> Tensor:
+            return values.view(*shape, *[1] * (x.dim() - self.axes)) if self.axes else values.as_strided(shape, strides)
+
+        scale, threshold, kept_shift, dropped_shift = terms(self.kind, amount)
+        if self.kind in GAUSSIAN:
+            z = scale * spread(normals(seed, shape.numel()))
+            return x + z if self.kind == "gaussian_noise" else x * (1 + z)
+        return torch.where(spread(kept(seed, shape.numel(), threshold)), x * scale + kept_shift, dropped_shift)
+
+    def moments(self, amount: float, block: int | None = None) -> tuple[float, float]:
+        """The mean and the standard deviation of what the layer makes of ones."""
+        p = 1 - math.exp(-amount) if block else amount  # squares overlap
+        scale, _, kept_shift, dropped_shift = terms(self.kind, p)
+        if self.kind in GAUSSIAN:
+            return 1, scale
+        gap = scale + kept_shift - dropped_shift
+        return dropped_shift + (1 - p) * gap, gap * math.sqrt(p * (1 - p))
+
+
+def _drop_blocks(seed: int, x: Tensor, p: float, block: int) -> Tensor:
+    places = (*x.shape[:2], x.shape[2] - block + 1, x.shape[3] - block + 1)
+    rate = p * x.shape[2] * x.shape[3] / (block**2 * places[2] * places[3])
+    corners = ~kept(seed, math.prod(places), terms("dropout", rate).threshold).view(places)
+    spared = F.max_pool2d(F.pad(corners.double(), [block - 1] * 4), block, 1) == 0
+    return x * spared * x.numel() / spared.sum()
+
+
+NOISES = {
+    "Dropout": Noise("dropout"),
+    "AlphaDropout": Noise("alpha_dropout"),
+    "GaussianNoise": Noise("gaussian_noise"),
+    "GaussianDropout": Noise("gaussian_dropout"),
+    **{f"Dropout{rank}d": Noise("dropout", 2) for rank in (1, 2, 3)},
+    "FeatureAlphaDropout": Noise("alpha_dropout", 2),
+    "DropPath": Noise("dropout", 1),
+    "DropBlock2d": Noise("dropout"),
+}

@@ -1,13 +1,14 @@
 import argparse
 import json
+from functools import partial
 
 import pytest
 import torch
 
 import fastreg
 from benchmarks import native, tables
-from fastreg.bench import command, layers, measure, report
-from fastreg.bench.case import Case, Group, Settings, Target, Work, WrongResult, require_close
+from fastreg.bench import command, measure, report
+from fastreg.bench.case import Benchmark, Group, Settings, Target, Work, WrongResult, require_close
 from fastreg.bench.groups import all_groups
 from fastreg.tools import timing
 from tests.support import needs_gpu
@@ -17,11 +18,6 @@ def bench(*words):
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
     return command.run(parser.parse_args([str(word) for word in words]))
-
-
-@pytest.fixture(autouse=True)
-def _no_cpu_survey(monkeypatch):
-    monkeypatch.setattr("cpuinfo.get_cpu_info", lambda: {"brand_raw": "a CPU"})  # the real one takes a second
 
 
 def test_a_run_is_printed_stored_and_tabulated(tmp_path, capsys, monkeypatch):
@@ -104,7 +100,7 @@ def test_bad_arguments(words, message, capsys):
 
 
 def test_a_group_without_its_peer_is_skipped_unless_named(monkeypatch, capsys):
-    cases = [Case("only", lambda _: Work({"fastreg": list, "peer": list}, list))]
+    cases = [Benchmark("only", lambda _: Work({"fastreg": list, "peer": list}, list))]
     groups = {"a": Group("a", "A", cases, requires=["not_installed"]), "b": Group("b", "B", cases)}
     monkeypatch.setattr(command, "all_groups", lambda: groups)
     assert bench("--seconds", 0) == 0
@@ -153,13 +149,14 @@ def test_saved_bytes_counts_each_storage_once_and_no_parameters():
 def test_each_shape_is_compiled_past_dynamos_limit():
     graphs = []
 
-    def build(_, x):
+    def build(size, _):
+        x = torch.ones(size)
         peer = torch.compile(torch.nn.ReLU(), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
         return Work({"fastreg": list, "compile": lambda: peer(x)}, list)
 
     with torch._dynamo.config.patch(recompile_limit=1):
-        for case in layers.map_cases(build, [(2, 3, 4, 5)]):
-            measure.prepare(case, Settings())
+        for size in (2, 3):
+            measure.prepare(Benchmark("", partial(build, size)), Settings())
     assert len(graphs) == 2
 
 

@@ -3,10 +3,15 @@
 import sys
 
 import pytest
+import torch
 
+import fastreg
+from benchmarks import tables
 from benchmarks.sweep import __main__ as command
 from benchmarks.sweep import cases, summary
+from fastreg.bench import layers
 from fastreg.bench.case import WrongResult
+from fastreg.tools.catalogue import CATALOGUE, Case
 
 
 def test_a_run_writes_what_the_tables_read(tmp_path, monkeypatch, capsys):
@@ -19,16 +24,35 @@ def test_a_run_writes_what_the_tables_read(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("op", ["bn_relu", "dropout"])
 def test_a_wrong_gradient_is_not_timed(op, monkeypatch):
-    real = cases.rivals
+    real = layers.make_module
 
-    def rivals(case, x):
-        ours, stock = real(case, x)
-        ours.register_forward_hook(lambda _, inputs, y: y + (inputs[0] - inputs[0].detach()))
-        return ours, stock
+    def make_module(*arguments):
+        module = real(*arguments)
+        module.register_forward_hook(lambda _, inputs, y: y + (inputs[0] - inputs[0].detach()))
+        return module
 
-    monkeypatch.setattr(cases, "rivals", rivals)
+    monkeypatch.setattr(layers, "make_module", make_module)
     with pytest.raises(WrongResult, match="gradient"):
-        command.time_case(cases.Case(op, cases.SMALL), 0)
+        command.time_case(Case(op, (8, 17, 7, 7)), 0)
+
+
+def test_the_recorded_cases_are_still_in_the_sweep():
+    recorded = {timing.case for timings in summary.load(tables.RESULTS / "sweep").values() for timing in timings}
+    assert recorded and recorded <= set(map(str, cases.all_cases()))
+
+
+@pytest.mark.parametrize("op", [op for op, entry in CATALOGUE.items() if entry.ways])
+def test_every_op_runs_in_each_layout_mode_and_eager_way(op):
+    """On torch's own ops, so this compiles nothing."""
+    tiny = CATALOGUE[op].shapes.sizes[0]
+    chosen = [case for case in cases.op_cases(op) if case.shape == tiny and case.dtype == "float32"]
+    assert chosen
+    with fastreg.backend("torch"):
+        for case in chosen:
+            case = case._replace(way="module") if case.way in cases.COMPILED else case
+            work = layers.layer_work(case, torch.device("cpu"), {"stock": case.way})
+            work.check()
+            work.runs["stock"]()
 
 
 def test_the_floor_depends_on_the_size():

@@ -6,21 +6,23 @@ import torch
 import fastreg
 from fastreg import cli
 from fastreg.ops import dispatch
-from fastreg.tools import probes
+from fastreg.tools.catalogue import MAPS
+from fastreg.tools.check import CHECKS, largest_error, limit
 
 
 def check(capsys, *arguments):
     return cli.main(["check", *arguments, "--device", "cpu"]), capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", probes.PROBES)
-def test_each_probe_passes_on_triton(name, monkeypatch):
+@pytest.mark.parametrize("name", [name for name, case in CHECKS.items() if not case.entry.cpu_only])
+def test_each_check_passes_on_triton(name):
     """Triton's interpreter compiles nothing, so it can afford the whole list."""
     pytest.importorskip("triton")
-    monkeypatch.setattr(probes, "SHAPE", (2, 3, 5, 7))
+    case = CHECKS[name]
+    case = case._replace(shape=(2, 3, 5, 7)) if case.shape == MAPS.check else case
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with fastreg.backend("triton"):
-        assert probes.largest_error(probes.PROBES[name], device) <= probes.PROBES[name].tolerance
+        assert largest_error(case, device) <= limit(case)
 
 
 def test_it_prints_versions_and_backends(capsys):

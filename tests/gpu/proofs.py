@@ -1,59 +1,61 @@
-"""What the machine code of each probe must show: python -m tests.gpu.proofs TARGET... It needs no GPU."""
+"""What the machine code of each case must show: python -m tests.gpu.proofs TARGET... It needs no GPU."""
 
 import sys
 
 import torch
 
+import fastreg
 from benchmarks.gpu import offline, page
-from benchmarks.gpu.probes import BF16, F32, F64, LAYERS, NCHW, NHWC, PROBES, Probe
+from benchmarks.gpu.cases import CASES, NCHW, NHWC, PORTABLE, half, trial
+from fastreg.tools.catalogue import Case
 
 # An H100 issues 29.6e12 instructions a second, which at 3 TB/s is about 10 per byte.
 INSTRUCTIONS_PER_BYTE = 10
-RANDOM_BUDGET = {("Dropout", BF16): 19, ("Dropout", F32): 38, ("GaussianNoise", BF16): 30, ("GaussianNoise", F32): 38}
-COMPUTE_BOUND = ("GELU → Dropout",)
+RANDOM_BUDGET = {"dropout": {"bfloat16": 19, "float32": 38}, "noise": {"bfloat16": 30, "float32": 38}}
+COMPUTE_BOUND = ("gelu_dropout",)
 # These move a byte per channel, per sample or per dropped square, or gather pixels one at a time.
 NARROW_KERNELS = ("parameter_gradients", "draw_mask", "clear_blocks", "augment")
 SINE_TABLE_BYTES = 32  # libdevice keeps that of its slow path for huge angles on the stack
 
 
-def check_launch(probe, launch, target):
+def check_launch(case, launch, target):
     name, code = launch.compiled.name.removeprefix("fastreg_"), offline.read_code(launch.compiled)
-    where = f"{probe}, {name}: {code}"
+    where = f"{case}, {name}: {code}"
     assert code.spilled_bytes <= (SINE_TABLE_BYTES if name == "augment" else 0), where
     if name in NARROW_KERNELS:
         return
     assert code.barriers == 0 or name == "count_kept", where
-    pooled = "pool" in probe.layer
+    pooled = "pool" in case.op
     # A pool over contiguous maps works on whole lines, so it is as wide as a power of two that divides theirs.
-    line = probe.shape[3] * probe.dtype.itemsize * 8
-    narrow = pooled and probe.layout == NCHW and line % 128 and name != "moments"
+    line = case.shape[3] * getattr(torch, case.dtype).itemsize * 8
+    narrow = pooled and case.layout == NCHW and line % 128 and name != "moments"
     assert max(code.loads + code.stores) == (line & -line if narrow else 128), where
     if not pooled:
         assert 128 in code.loads and (128 in code.stores or not code.stores), where
 
     elements = offline.elements_per_thread(launch)
-    if target.startswith("sm") and elements and not narrow and probe.layer not in COMPUTE_BOUND:
-        moved = sum(t.nbytes for t in launch.tensors if t is not None) / torch.Size(probe.shape).numel()
-        budget = RANDOM_BUDGET.get((probe.layer, probe.dtype), INSTRUCTIONS_PER_BYTE * moved)
+    if target.startswith("sm") and elements and not narrow and case.op not in COMPUTE_BOUND:
+        moved = sum(t.nbytes for t in launch.tensors if t is not None) / torch.Size(case.shape).numel()
+        budget = RANDOM_BUDGET.get(case.op, {}).get(case.dtype, INSTRUCTIONS_PER_BYTE * moved)
         assert code.instructions / elements <= budget, where
         threads = launch.programs * launch.compiled.metadata.num_warps * 32
         assert threads >= 0.7 * 256 * offline.TARGETS[target][1], f"{where} leaves the chip idle"
 
 
-def check_probe(probe, target):
-    launches = offline.launches(probe, target)
-    assert len(launches) == LAYERS[probe.layer][1], probe
+def check_case(case, target):
+    launches = offline.launches(case, target)
+    assert len(launches) == case.entry.launches - (case.mode == "frozen"), case  # running statistics need no sums
     for launch in launches:
-        check_launch(probe, launch, target)
+        check_launch(case, launch, target)
     for batch, rate in ((1, 0.001), (32, 0.9)):
-        again = offline.launches(probe._replace(shape=(batch, *probe.shape[1:])), target, rate=rate)
-        assert [launch.compiled for launch in again] == [launch.compiled for launch in launches], f"{probe} recompiles"
+        again = offline.launches(case._replace(shape=(batch, *case.shape[1:]), rate=rate), target)
+        assert [launch.compiled for launch in again] == [launch.compiled for launch in launches], f"{case} recompiles"
 
 
 def check_repeated_launches():
     """A repeated launch skips Triton's own argument handling, so it must hand over what that would."""
     with offline.capture("sm_90") as launches:
-        step = Probe("BatchNorm → ReLU", (2, 64, 4, 4), NHWC, BF16).step("cpu")  # this launches forward once
+        step = trial(half("bn_relu", (2, 64, 4, 4), NHWC), "cpu").run  # this launches forward once
         step()
         step()
     found = [(launches[0], launches[2]), (launches[1], launches[3]), *zip(launches[4:6], launches[8:], strict=True)]
@@ -64,7 +66,7 @@ def check_repeated_launches():
         assert repeated.arguments[pointers:] == first.arguments[pointers:]
         assert (repeated.compiled, repeated.programs) == (first.compiled, first.programs)
 
-    layer, x = LAYERS["Dropout"][0](1, 0.5), torch.empty(4100)
+    layer, x = fastreg.nn.Dropout(), torch.empty(4100)
     with offline.capture("sm_90") as launches:
         for start in (0, 1, 4):
             layer(x[start:])
@@ -72,25 +74,24 @@ def check_repeated_launches():
 
 
 def check_extremes():
-    for probe in (
-        Probe("Dropout", (2**31 + 5, 1, 1, 1), NCHW, BF16),
-        Probe("BatchNorm → ReLU → Dropout", (2**14 + 1, 64, 56, 56), NHWC, BF16),
-        Probe("BatchNorm → SiLU", (256, 64, 28, 28), NCHW, F64),
+    for case in (
+        half("dropout", (2**31 + 5, 1, 1, 1)),
+        half("bn_relu_dropout", (2**14 + 1, 64, 56, 56), NHWC),
+        Case("bn_silu", (256, 64, 28, 28), dtype="float64"),
     ):
-        for launch in offline.launches(probe, "sm_90"):
+        for launch in offline.launches(case, "sm_90"):
             code = offline.read_code(launch.compiled)
-            assert code.spilled_bytes == 0 and 128 in code.loads, f"{probe}: {code}"
+            assert code.spilled_bytes == 0 and 128 in code.loads, f"{case}: {code}"
             assert launch.programs < 2**31
 
 
 def main(target):
-    for probe in PROBES:
-        if probe.portable or target == "sm_90":
-            check_probe(probe, target)
+    for case in CASES if target == "sm_90" else PORTABLE:
+        check_case(case, target)
     if target == "sm_90":
         check_repeated_launches()
         check_extremes()
-        assert page.page(PROBES[:1]).count("| perturb | 4.00 ") == 2
+        assert page.page(CASES[:1]).count("| perturb | 4.00 ") == 2
 
 
 if __name__ == "__main__":

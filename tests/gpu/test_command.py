@@ -11,9 +11,8 @@ pytest.importorskip("triton")
 
 from benchmarks import tables  # noqa: E402
 from benchmarks.gpu import __main__ as command  # noqa: E402
-from benchmarks.gpu import cases, sweep, worker  # noqa: E402
-from benchmarks.gpu.probes import PROBES  # noqa: E402
-from fastreg.bench.case import Case  # noqa: E402
+from benchmarks.gpu import cases, groups, tuner, worker  # noqa: E402
+from fastreg.bench.case import Benchmark  # noqa: E402
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="these need the interpreter, and a GPU runs the real one")
 
@@ -50,7 +49,7 @@ def test_every_part_has_jobs_with_names_of_their_own():
     arguments = command.parse(["tests", "sweep", "bench", "sanitize", "--dry-run"])
     names = [job.name for jobs, _ in command.stages(arguments) for job in jobs]
     assert len(set(names)) == len(names)
-    assert {"tests", "tests-huge", "sweep", "racecheck", *(f"bench-{name}" for name in cases.GROUPS)} <= set(names)
+    assert {"tests", "tests-huge", "sweep", "racecheck", *(f"bench-{name}" for name in groups.GROUPS)} <= set(names)
 
 
 @pytest.mark.parametrize("arguments", [["benhc"], ["--only", "nothing"]])
@@ -62,9 +61,9 @@ def test_misspelt_arguments_are_refused_before_any_work(arguments, capsys):
 
 @no_gpu
 def test_a_failing_case_leaves_the_others_timed(backend, tmp_path, monkeypatch, capsys):
-    group = cases.variants("batchnorm", dry=True)[torch.float32]
-    group = group._replace(cases=[Case("broken", lambda settings: 1 / 0), group.cases[-1]])
-    monkeypatch.setattr(cases, "variants", lambda name, dry: {torch.float32: group})
+    group = groups.variants("batchnorm", dry=True)[torch.float32]
+    group = group._replace(cases=[Benchmark("broken", lambda settings: 1 / 0), group.cases[-1]])
+    monkeypatch.setattr(groups, "variants", lambda name, dry: {torch.float32: group})
     dry = worker.Worker(True, True, tmp_path)
     dry.bench("batchnorm", [])
     assert dry.failures == 1 and "ZeroDivisionError" in capsys.readouterr().out
@@ -74,9 +73,9 @@ def test_a_failing_case_leaves_the_others_timed(backend, tmp_path, monkeypatch, 
 
 @no_gpu
 def test_the_sweep_times_each_launch_of_the_changes_that_have_an_effect(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep, "CHANGES", {"elementwise_vectors": (1,), "row_bytes": (64,)})
+    monkeypatch.setattr(tuner, "CHANGES", {"elementwise_vectors": (1,), "row_bytes": (64,)})
     dry = worker.Worker(True, True, tmp_path)
-    dry.sweep([next(i for i, probe in enumerate(PROBES) if probe.layer == "Dropout")])
+    dry.sweep([next(i for i, case in enumerate(cases.CASES) if case.op == "dropout")])
     launches = json.loads((tmp_path / "sweep.json").read_text(encoding="utf-8"))["launches"]
     assert [launch["change"] for launch in launches] == [{}, {}, *[{"elementwise_vectors": 1}] * 2]
     assert {launch["bytes"] for launch in launches} == {2 * 2 * 600 + 8}

@@ -1,4 +1,4 @@
-"""The table of cases. Each module here lists its `GROUPS`, and imports what only they need as it builds a case."""
+"""The groups. Each module here lists its `GROUPS`, and imports what only they need as it builds a case."""
 
 import importlib
 import pkgutil

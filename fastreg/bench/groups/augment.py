@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastreg.augment import CutMix, ImageAugment, MixUp
-from fastreg.bench.case import OURS, Case, Group, Run, Settings, Target, Work, WrongResult, compiled, require_close
+from fastreg.bench.case import OURS, Benchmark, Group, Run, Settings, Target, Work, WrongResult, compiled, require_close
 
 BATCH, CLASSES = 128, 10
 DEGREES, SHIFT, ZOOM = 40, 0.1, 0.2
@@ -18,7 +18,7 @@ LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last
 Shape = tuple[int, int, int]
 
 
-def _warp(**options: Any) -> ImageAugment:
+def warp(**options: Any) -> ImageAugment:
     shifts = {"width_shift_range": SHIFT, "height_shift_range": SHIFT}
     return ImageAugment(DEGREES, **shifts, zoom_range=ZOOM, horizontal_flip=True, **options)  # type: ignore[arg-type]
 
@@ -33,7 +33,7 @@ def _check_warp(ours: ImageAugment, data: Tensor, indices: Tensor) -> None:
     sides = [torch.linspace(-1, 1, side, device=data.device) for side in data.shape[2:]]
     coordinates = torch.stack(torch.meshgrid(*sides, indexing="ij")[::-1]).expand(len(indices), -1, -1, -1)
     torch.manual_seed(1)
-    grid = _warp()(coordinates).permute(0, 2, 3, 1)
+    grid = warp()(coordinates).permute(0, 2, 3, 1)
     if len(grid[:, grid.shape[1] // 2, grid.shape[2] // 2, 0].unique()) < len(indices) // 2:
         raise WrongResult("the images share their transforms")
     torch.manual_seed(1)
@@ -55,10 +55,10 @@ def per_image(shape: Shape, settings: Settings) -> Work:
     affine = v2.RandomAffine(DEGREES, (SHIFT, SHIFT), (1 - ZOOM, 1 + ZOOM), interpolation=v2.InterpolationMode.BILINEAR)
     transform = v2.Compose([v2.ToDtype(settings.dtype, scale=True), affine, v2.RandomHorizontalFlip()])
     peers: dict[str, Run] = {"torchvision": lambda: torch.stack([transform(data[i]) for i in indices.tolist()])}
-    return _work(settings, _warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
+    return _work(settings, warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
 
 
-def _grid_sample(data: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
+def grid_sample(data: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
     x = data.index_select(0, indices).to(dtype).div_(255)
     angle, shift_x, shift_y, zoom_x, zoom_y, flip = torch.empty(6, len(x), device=x.device).uniform_(-1, 1)
     angle, zoom_x, zoom_y = angle * math.radians(DEGREES), (1 + ZOOM * zoom_x) * flip.sign(), 1 + ZOOM * zoom_y
@@ -76,11 +76,11 @@ def batched(shape: Shape, layout: str, settings: Settings) -> Work:
     kornia = torch.nn.Sequential(affine, augmentation.RandomHorizontalFlip())
     peers: dict[str, Run] = {
         "kornia": lambda: kornia(data.index_select(0, indices).to(settings.dtype).div_(255)),
-        "grid_sample": partial(_grid_sample, data, indices, settings.dtype),
+        "grid_sample": partial(grid_sample, data, indices, settings.dtype),
     }
     if settings.compile:
-        peers["grid_sample, compiled"] = partial(compiled(_grid_sample), data, indices, settings.dtype)
-    return _work(settings, _warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
+        peers["grid_sample, compiled"] = partial(compiled(grid_sample), data, indices, settings.dtype)
+    return _work(settings, warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
 
 
 def _check_mix(ours: torch.nn.Module, x: Tensor) -> None:
@@ -109,8 +109,8 @@ def untuned(name: str, batch: int, shape: Shape, settings: Settings) -> Work:
         work = mixing(name, shape, settings, batch)
         return dataclasses.replace(work, runs={OURS: work.runs[OURS], "stock": work.runs["torchvision"]})
     data, indices = _data(settings, shape, "NCHW", batch)
-    peers: dict[str, Run] = {"stock": partial(_grid_sample, data, indices, settings.dtype)}
-    return _work(settings, _warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
+    peers: dict[str, Run] = {"stock": partial(grid_sample, data, indices, settings.dtype)}
+    return _work(settings, warp(rescale=1 / 255, dtype=settings.dtype), data, indices, peers)
 
 
 def _name(shape: Shape, batch: int = BATCH) -> str:
@@ -126,14 +126,14 @@ GROUPS = [
     Group(
         "augment_per_image",
         "ImageAugment against a transform per image",
-        [Case(_name(shape), partial(per_image, shape)) for shape in _SMALL],
+        [Benchmark(_name(shape), partial(per_image, shape)) for shape in _SMALL],
         [Target(worst=30)],
         ["torchvision"],
     ),
     Group(
         "augment_batched",
         "ImageAugment against batched transforms",
-        [Case(f"{_name(shape)} {layout}", partial(batched, shape, layout)) for shape, layout in _BATCHED],
+        [Benchmark(f"{_name(shape)} {layout}", partial(batched, shape, layout)) for shape, layout in _BATCHED],
         [Target(worst=2)],
         ["kornia"],
     ),
@@ -141,7 +141,7 @@ GROUPS = [
         "augment_mixing",
         "MixUp and CutMix",
         [
-            Case(f"{name} {_name(shape)}", partial(mixing, name, shape))
+            Benchmark(f"{name} {_name(shape)}", partial(mixing, name, shape))
             for name in ("MixUp", "CutMix")
             for shape in [(3, 32, 32), (3, 224, 224)]
         ],
@@ -151,7 +151,7 @@ GROUPS = [
         "augment_untuned",
         "Augmentation of unusual batches",
         [
-            Case(f"{name} {_name(shape, batch)}", partial(untuned, name, batch, shape))
+            Benchmark(f"{name} {_name(shape, batch)}", partial(untuned, name, batch, shape))
             for name in ("ImageAugment", "MixUp", "CutMix")
             for batch, shape in _UNTUNED
         ],

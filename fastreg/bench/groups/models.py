@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 import fastreg
-from fastreg.bench.case import OURS, TOLERANCE, Case, Group, Run, Settings, Target, Work, WrongResult, compiled
+from fastreg.bench.case import OURS, TOLERANCE, Benchmark, Group, Run, Settings, Target, Work, WrongResult, compiled
 from fastreg.pipeline.models import build_model
 from fastreg.tools.compare import differences
 
@@ -48,44 +48,60 @@ def _fusible_share(step: Run) -> str:
     return f"{sum(time for fusible, time in calls if fusible) / sum(time for _, time in calls):.0%}"
 
 
-def _training_work(
+def training_step(
+    forward: Callable[[Tensor], Tensor],
+    batch: Callable[[], Tensor],
+    labels: Tensor,
+    optimizer: torch.optim.Optimizer,
+    autocast: bool,
+) -> Run:
+    """The run returns its loss. The classes are the logits' last axis."""
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        # A CUDA graph cannot hold autocast's cache.
+        with torch.autocast(labels.device.type, torch.bfloat16, enabled=autocast, cache_enabled=False):
+            loss = torch.nn.functional.cross_entropy(forward(batch()).flatten(0, -2), labels.flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def training_work(
     settings: Settings,
     stock: Module,
-    images: Tensor,
+    x: Tensor,
     optimizer: Callable[..., torch.optim.Optimizer],
     backend: str | None,
     autocast: bool = False,
 ) -> Work:
-    """fastreg's model is a converted copy of `stock`, compiled with `backend` if there is one."""
+    """fastreg's model is a converted copy of `stock`, compiled with `backend` if there is one.
+
+    x is a batch of images, of vectors or of tokens, and the model gives logits for ten classes or more.
+    """
     device, dtype = settings.device, torch.float32 if autocast else settings.dtype
-    stock.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    x = images.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    labels = torch.randint(10, (len(x),), device=device)
-    precision = partial(torch.autocast, device.type, torch.bfloat16, enabled=autocast)
-
-    def training_step(model: Module, forward: Callable[[Tensor], Tensor]) -> Run:
-        update = optimizer(model.parameters(), fused=True)
-
-        def step() -> None:
-            update.zero_grad()
-            with precision():
-                loss = torch.nn.functional.cross_entropy(forward(x), labels)
-            loss.backward()
-            update.step()
-
-        return step
-
+    layout = torch.channels_last if x.dim() == 4 else torch.preserve_format
+    stock.to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
+    x = x.to(device, dtype if x.is_floating_point() else x.dtype, memory_format=layout)  # type: ignore[call-overload]
+    with torch.no_grad():
+        labels = torch.randint(10, stock(x).shape[:-1], device=device)
     ours, twin = fastreg.convert(copy.deepcopy(stock)), copy.deepcopy(stock)
-    forward = torch.compile(ours, backend=backend, dynamic=False, fullgraph=True) if backend else ours
-    runs = {OURS: training_step(ours, forward), "eager": training_step(stock, stock)}
+    forward = compiled(ours, backend) if backend else ours
+    rivals: dict[str, tuple[Module, Callable]] = {OURS: (ours, forward), "eager": (stock, stock)}
     if settings.compile:
-        runs["compile"] = training_step(twin, compiled(twin))
+        rivals["compile"] = (twin, compiled(twin))
+    runs = {
+        name: training_step(call, lambda: x, labels, optimizer(model.parameters(), fused=True), autocast)
+        for name, (model, call) in rivals.items()
+    }
 
     def check() -> None:
         # Float64 convolutions take too long at this size, so the two steps are held against each other. Rounding
         # flips some gates and pool winners in each layer, and every flip changes a gradient wholly.
         bound = 10 * TOLERANCE[torch.bfloat16 if autocast else dtype]
-        with precision():
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             found = differences(ours, forward, (x,), {})
         for what, difference in found.items():
             if not difference <= (bound**0.5 if what == "gradients" else bound):
@@ -107,20 +123,18 @@ def reference_cnn(autocast: bool, settings: Settings) -> Work:
         if isinstance(layer, torch.nn.ReLU):
             layer.inplace = True
     adam = partial(torch.optim.Adam, lr=1e-4, eps=1e-7)
-    return _training_work(settings, model, torch.rand(128, 1, 28, 28), adam, None, autocast)
+    return training_work(settings, model, torch.rand(128, 1, 28, 28), adam, None, autocast)
 
 
 def torchvision_model(name: str, batch: int, settings: Settings) -> Work:
     import torchvision
 
-    import fastreg.fusion.compile  # noqa: F401  # registers the backend where fastreg is not installed
-
     sgd = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
-    return _training_work(settings, torchvision.models.get_model(name), torch.randn(batch, 3, 224, 224), sgd, "fastreg")
+    return training_work(settings, torchvision.models.get_model(name), torch.randn(batch, 3, 224, 224), sgd, "fastreg")
 
 
 def _torchvision_group(name: str, title: str, batch: int, target: float) -> Group:
-    case = Case(f"batch {batch} at 224x224", partial(torchvision_model, name, batch))
+    case = Benchmark(f"batch {batch} at 224x224", partial(torchvision_model, name, batch))
     return Group(name, f"{title} training step", [case], [Target(target)], ["torchvision"])
 
 
@@ -128,7 +142,10 @@ GROUPS = [
     Group(
         "reference_cnn",
         "Reference CNN training step",
-        [Case("no autocast", partial(reference_cnn, False)), Case("bfloat16 autocast", partial(reference_cnn, True))],
+        [
+            Benchmark("no autocast", partial(reference_cnn, False)),
+            Benchmark("bfloat16 autocast", partial(reference_cnn, True)),
+        ],
         [
             Target(2, cases="no autocast"),
             Target(2.5, cases="bfloat16"),

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 import fastreg
-from fastreg.bench.case import OURS, Case, Group, Settings, Target, Work, compiled, require_close
+from fastreg.bench.case import OURS, Benchmark, Group, Settings, Target, Work, compiled, require_close
+from fastreg.tools.libraries import STOCK
 
 _L1, _L2 = 1e-3, 1e-2
-Step = tuple[Tensor, Sequence[Tensor]]
+Result = tuple[Tensor, Sequence[Tensor]]
 
 
-def python_sum(params: Sequence[Tensor]) -> Tensor:
-    return _L1 * sum(w.abs().sum() for w in params) + _L2 * sum(w.square().sum() for w in params)  # type: ignore[return-value]
+python_sum = partial(STOCK.penalty, l1=_L1, l2=_L2)
 
 
 def foreach(params: Sequence[Tensor]) -> Tensor:
@@ -23,7 +23,7 @@ def foreach(params: Sequence[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def foreach_by_hand(params: list[Tensor]) -> Step:
+def foreach_by_hand(params: list[Tensor]) -> Result:
     """Without autograd, which is as fast as the foreach ops go."""
     grads = torch._foreach_sign(params)
     torch._foreach_mul_(grads, _L1)
@@ -31,7 +31,7 @@ def foreach_by_hand(params: list[Tensor]) -> Step:
     return foreach(params), grads
 
 
-def with_gradient(penalty: Callable[[Sequence[Tensor]], Tensor], params: Sequence[Tensor]) -> Step:
+def with_gradient(penalty: Callable[[Sequence[Tensor]], Tensor], params: Sequence[Tensor]) -> Result:
     loss = penalty(params)
     return loss, torch.autograd.grad(loss, params)
 
@@ -63,7 +63,7 @@ GROUPS = [
     Group(
         "penalty",
         "L1 + L2 penalty with its gradient",
-        [Case("ResNet-50", partial(work, "resnet50"))],
+        [Benchmark("ResNet-50", partial(work, "resnet50"))],
         [
             Target(4, peers=("Python sum",)),
             Target(2, peers=("foreach", "foreach by hand")),

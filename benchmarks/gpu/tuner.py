@@ -1,13 +1,13 @@
-"""Times each launch of a probe under the default launch configuration and under each single change to it."""
+"""Times each launch of a case under the default launch configuration and under each single change to it."""
 
 import functools
 from unittest import mock
 
 import torch
 
-from benchmarks.gpu.probes import PROBES
+from benchmarks.gpu import cases
 from fastreg.bench.case import TOLERANCE, require_close
-from fastreg.bench.layers import normal_like
+from fastreg.tools.trial import normal_like
 from fastreg_kernels.gpu import launch, tuning
 
 CHANGES = {
@@ -21,7 +21,7 @@ CHANGES = {
 _DRY_SHAPE = (2, 3, 10, 10)
 
 
-def _record(step):
+def _record(trial):
     """The step's results, and its launches as calls that repeat them."""
     calls, call = [], launch.Kernel.__call__
 
@@ -31,18 +31,19 @@ def _record(step):
 
     torch.manual_seed(1)
     with mock.patch.object(launch.Kernel, "__call__", note):
-        return step(), calls
+        results = trial.results()
+    return [tensor for what in ("an output", "a gradient") for tensor in results[what]], calls
 
 
 def _configuration(calls):
     return [(call.args[1], call.args[4:], call.keywords) for call in calls]
 
 
-class Sweep:
+class Tuner:
     def __init__(self, index, device, dry):
-        self.probe = PROBES[index]._replace(shape=_DRY_SHAPE) if dry else PROBES[index]
-        self.step = self.probe.step(device, normal_like)
-        self.expected, calls = _record(self.step)
+        self.case = cases.CASES[index]._replace(shape=_DRY_SHAPE) if dry else cases.CASES[index]
+        self.label, self.trial = cases.label(self.case), cases.trial(self.case, device, normal_like)
+        self.expected, calls = _record(self.trial)
         self.default = _configuration(calls)
 
     @staticmethod
@@ -52,12 +53,12 @@ class Sweep:
     def launches(self, change):
         """Each launch's name, bytes and call, once its results are checked. Empty if the change has no effect."""
         with mock.patch.object(tuning, "current", tuning.current._replace(**change)):
-            results, calls = _record(self.step)
+            results, calls = _record(self.trial)
         if change and _configuration(calls) == self.default:
             return []
         for found, expected in zip(results, self.expected, strict=True):
             # Another order of summation may flip a gate or a winner, which changes a gradient wholly.
-            require_close("a result", found, expected, TOLERANCE[self.probe.dtype] ** 0.5)
+            require_close("a result", found, expected, TOLERANCE[getattr(torch, self.case.dtype)] ** 0.5)
         return [
             (call.args[0].jitted.__name__, sum(t.nbytes for t in call.args[2] if t is not None), call) for call in calls
         ]

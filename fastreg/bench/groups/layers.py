@@ -1,0 +1,26 @@
+"""A group for each op of the catalogue that has a `bench`: forward and backward, on each shape and layout."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from fastreg.bench.case import Benchmark, Group, Settings, Target, Work
+from fastreg.bench.layers import layer_work
+from fastreg.tools.catalogue import CATALOGUE, Bench, Case, Shape
+
+
+def _work(case: Case, settings: Settings) -> Work:
+    peers = {"eager": "module", "compile": "inductor"} if settings.compile else {"eager": "module"}
+    return layer_work(case._replace(dtype=str(settings.dtype).removeprefix("torch.")), settings.device, peers)
+
+
+def layer_group(op: str, bench: Bench, shapes: Sequence[Shape]) -> Group:
+    entry = CATALOGUE[op]
+    layouts = entry.shapes.layouts
+    cases = [
+        Case(op, shape, layout, rate=bench.rate, block=5, ceil_mode=True) for shape in shapes for layout in layouts
+    ]
+    named = [Benchmark(f"{'x'.join(map(str, case.shape))} {case.layout}", partial(_work, case)) for case in cases]
+    return Group(bench.name or op, bench.title or entry.title, named, [Target(bench.mean, bench.worst)], entry.requires)
+
+
+GROUPS = [layer_group(op, entry.bench, entry.shapes.bench) for op, entry in CATALOGUE.items() if entry.bench]

@@ -1,0 +1,367 @@
+"""Every op and chain, once. `fastreg check`, `fastreg bench`, the sweep, the scaling profile and the GPU's proofs and
+benchmarks all take their cases from here."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from fastreg.tools.libraries import Call, Library
+
+Shape = tuple[int, ...]
+LAYOUTS = ("contiguous", "channels_last")
+VIEWS = ("channel slice", "every other column")
+
+
+class Case(NamedTuple):
+    """An op on one input."""
+
+    op: str  # a key of CATALOGUE
+    shape: Shape
+    layout: str = "contiguous"  # one of LAYOUTS or VIEWS
+    mode: str = "training"  # or "frozen", with running statistics; "no_grad" and "eval" have no backward pass
+    dtype: str = "float32"
+    way: str = "module"  # or "function", "converted", "backend" or "inductor"
+    rate: float = 0.2  # of dropout; an op's other numbers follow from it, so a new rate changes them all
+    block: int = 3  # the side of DropBlock's squares
+    ceil_mode: bool = False  # of a 2×2 pool
+
+    def __str__(self) -> str:
+        return " ".join((self.op, "x".join(map(str, self.shape)), self.layout, self.mode, self.dtype, self.way))
+
+    @classmethod
+    def named(cls, name: str) -> "Case":
+        op, shape, *layout, mode, dtype, way = name.split()
+        return cls(op, tuple(map(int, shape.split("x"))), " ".join(layout), mode, dtype, way)
+
+    @property
+    def entry(self) -> "Entry":
+        return CATALOGUE[self.op]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * getattr(torch, self.dtype).itemsize
+
+    @property
+    def tracked(self) -> bool:
+        return self.mode in ("training", "frozen")
+
+
+class Shapes(NamedTuple):
+    """The inputs of a family of ops. The first axis is the batch."""
+
+    check: Shape  # ragged against every vector width, and enough for several threads or programs
+    bench: Sequence[Shape]
+    sizes: Sequence[Shape]  # the sweep's tiny, small, medium and large one
+    unusual: Sequence[Shape]  # the sweep's others
+    sample: Shape  # of 409,600 elements, without the batch: the scaling profile's
+    gpu: Shape  # of about 100 MB in a half type
+    layouts: Sequence[str] = LAYOUTS
+
+
+MAPS = Shapes(
+    check=(9, 20, 15, 23),
+    # In float32: 1, 6, 13, 26, 53 and 206 MB.
+    bench=(
+        *((32, 163, 7, 7), (128, 64, 14, 14), (128, 32, 28, 28)),
+        *((64, 2048, 7, 7), (32, 131, 56, 56), (64, 64, 112, 112)),
+    ),
+    sizes=((4, 4, 4, 4), (8, 17, 7, 7), (16, 40, 21, 21), (24, 48, 60, 60)),
+    unusual=(
+        *((16, 16), (16, 64, 8, 8)),
+        *((32, 1, 100, 100), (16, 3, 100, 100), (16, 17, 40, 40), (4, 4096, 7, 7)),  # channels
+        *((1, 3, 500, 500), (1, 512, 7, 7), (2, 1000, 14, 14)),  # batch
+        *((2, 4096, 1, 1), (128, 4096, 1, 1), (256, 320, 2, 2)),  # maps
+        *((300, 1000), (100_003, 3), (30_011, 17), (500_009, 1), (2, 200_000)),  # (N, C)
+        *((32, 50, 333), (3000, 64, 3), (1, 3, 200_003)),  # (N, C, L)
+        *((2, 17, 20, 21, 22), (4, 3, 16, 50, 50)),  # volumes
+    ),
+    sample=(64, 80, 80),
+    gpu=(256, 64, 56, 56),
+)
+_FEWER_MAPS = MAPS._replace(bench=MAPS.bench[::2])
+
+
+class Bench(NamedTuple):
+    """An op's group in `fastreg bench`."""
+
+    passes: tuple[int, int]  # how often, at the least, a step reads or writes as much as an input, and as the output
+    mean: float | None = None  # the targets against the best peer
+    worst: float | None = None
+    name: str = ""  # where these differ from the op's
+    title: str = ""
+    rate: float = 0.2
+
+
+class Entry(NamedTuple):
+    title: str
+    layers: Callable[[Library, Case], list[Module]]  # in order. A lone one may take several inputs and return a tuple
+    function: Callable[[Library, Any], Callable[..., Any]] | None = None  # the functional form of a lone layer
+    inputs: Callable[[Case], Sequence[Shape]] = lambda case: [case.shape]
+    shapes: Shapes = MAPS
+    fits: Callable[[Shape], bool] = lambda shape: True
+    by_channel: bool = True  # whether each channel can be checked alone
+    requires: Sequence[str] = ()  # the packages of stock's side
+    # Where it is run.
+    checks: Mapping[str, Mapping[str, Any]] = {}  # `fastreg check`: by name, a Case's fields. Each compiles a kernel
+    error: float = 0  # what such a check allows, where that is more than its dtype's rounding
+    bench: Bench | None = None
+    ways: Sequence[str] = ("module",)  # the sweep's, besides the function
+    moved: float = 0  # the scaling profile: the bytes that a step's kernels read and write, in units of the input's
+    launches: int = 0  # the GPU's proofs: those of a step
+    cpu_only: bool = False
+
+
+def _norm(nn: Library, case: Case) -> Module:
+    """Each channel has a weight and a bias of its own. At the usual rate, momentum and eps are torch's."""
+    channels, dtype = case.shape[1], torch.promote_types(getattr(torch, case.dtype), torch.float32)
+    layer = getattr(nn, f"BatchNorm{max(len(case.shape) - 2, 1)}d")(channels, case.rate / 2e4, case.rate / 2)
+    with torch.no_grad():
+        layer.weight.copy_(torch.linspace(0.5, 1.5, channels))
+        layer.bias.copy_(torch.linspace(0.3, -0.3, channels))
+    return layer.to(dtype)
+
+
+def _norm_function(nn: Library, layer: Any) -> Callable[..., Any]:
+    names = ("running_mean", "running_var", "weight", "bias", "training")
+    return partial(nn.functional.batch_norm, **{name: getattr(layer, name) for name in names})
+
+
+def _dropout_function(name: str) -> Callable[[Library, Any], Callable[..., Any]]:
+    """{} stands for the "2d" of the layer's name."""
+    return lambda nn, layer: partial(
+        getattr(nn.functional, name.format(type(layer).__name__[-2:])), p=layer.p, training=layer.training
+    )
+
+
+def _pool(nn: Library, case: Case) -> Module:
+    return nn.MaxPool2d(2, ceil_mode=case.ceil_mode)
+
+
+def _penalty(nn: Library, case: Case) -> list[Module]:
+    penalty, rate = nn.penalty, case.rate / 2e5  # small enough for float16
+    return [Call(lambda *weights: penalty(weights, rate, 2 * rate))]
+
+
+def _mixer(name: str) -> Callable[[Library, Case], list[Module]]:
+    """Each image is a class of its own."""
+
+    def layers(nn: Library, case: Case) -> list[Module]:
+        mix = getattr(nn, name)(case.shape[0], 5 * case.rate)
+        return [Call(lambda x: mix(x, torch.arange(len(x), device=x.device)))]
+
+    return layers
+
+
+def _augment(nn: Library, case: Case) -> list[Module]:
+    colours = dict.fromkeys(("brightness_range", "contrast_range", "saturation_range"), (0.7, 1.3))
+    warp = {"width_shift_range": 0.1, "shear_range": 10, "zoom_range": 0.2, "horizontal_flip": True}
+    return [nn.ImageAugment(40, **warp, **colours, rescale=1 / 255)]
+
+
+def _two_weights(case: Case) -> list[Shape]:
+    return [case.shape, (7, 3)]
+
+
+def _is_map(shape: Shape, side: int = 2) -> bool:
+    return len(shape) == 4 and min(shape[2:]) >= side
+
+
+_EVERY_WAY = ("module", "converted", "backend", "inductor")
+_LAST, _FORWARD = {"layout": "channels_last"}, {"mode": "no_grad"}
+_POOLED = 1 / 4 + 1 / 16  # the pooled values and their winners
+_NORMALS_ERROR = 2e-4  # the logarithm of a float32 uniform near 1 has few good digits
+
+CATALOGUE = {
+    "batchnorm": Entry(
+        "BatchNorm",
+        lambda nn, case: [_norm(nn, case)],
+        _norm_function,
+        checks={"norm": {}, "norm, channels last, bfloat16": {**_LAST, "dtype": "bfloat16"}},
+        bench=Bench((3, 2), 2, worst=1),
+        ways=_EVERY_WAY,
+        moved=8,
+        launches=4,
+    ),
+    "bn_relu": Entry(
+        "BatchNorm → ReLU",
+        lambda nn, case: [_norm(nn, case), nn.ReLU(True)],
+        bench=Bench((3, 2), 2.5),
+        ways=_EVERY_WAY,
+        moved=8,
+        launches=4,
+    ),
+    "bn_silu": Entry("BatchNorm → SiLU", lambda nn, case: [_norm(nn, case), nn.SiLU(True)], moved=8, launches=4),
+    "bn_add_relu": Entry(
+        "BatchNorm → + → ReLU",
+        lambda nn, case: [nn.NormAddRelu(_norm(nn, case))],
+        inputs=lambda case: [case.shape] * 2,
+        checks={"norm > add > relu, float64": {"dtype": "float64"}},
+        bench=Bench((5, 2), 2.5, title="BatchNorm → + residual → ReLU"),
+        ways=("backend",),  # nothing else fuses an add
+        launches=4,
+    ),
+    "bn_relu_dropout": Entry(
+        "BatchNorm → ReLU → Dropout",
+        lambda nn, case: [_norm(nn, case), nn.ReLU(True), nn.Dropout(case.rate)],
+        ways=(),
+        launches=4,
+    ),
+    "relu_bn_pool": Entry(
+        "ReLU → BatchNorm → pool 2",
+        lambda nn, case: [nn.ReLU(), _norm(nn, case), _pool(nn, case)],
+        fits=_is_map,
+        checks={"relu > norm > pool, channels last": {**_LAST, "ceil_mode": True}},
+        bench=Bench((3, 2), 4, title="ReLU → BatchNorm → 2×2 pool"),
+        moved=5 + 3 * _POOLED,
+        launches=4,
+    ),
+    "bn_relu_pool": Entry(
+        "BatchNorm → ReLU → 2×2 pool",
+        lambda nn, case: [_norm(nn, case), nn.ReLU(True), _pool(nn, case)],
+        bench=Bench((3, 2), 4),
+        ways=(),
+    ),
+    "bn_relu_pool3": Entry(
+        "BatchNorm → ReLU → pool 3",
+        lambda nn, case: [_norm(nn, case), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)],
+        fits=_is_map,
+        bench=Bench((3, 2), 4, title="BatchNorm → ReLU → 3×3 pool"),
+        ways=_EVERY_WAY,
+        moved=5 + 3 * _POOLED,
+        launches=4,
+    ),
+    "bn_relu6_pool3": Entry(
+        "BatchNorm → ReLU6 → pool 3",
+        lambda nn, case: [_norm(nn, case), nn.ReLU6(), nn.MaxPool2d(3, 2, 1)],
+        checks={"norm > relu6 > 3x3 pool, float16": {"dtype": "float16"}},
+        ways=(),
+    ),
+    "silu_bn_gelu_noise": Entry(
+        "SiLU → BatchNorm → GELU → GaussianNoise",
+        lambda nn, case: [nn.SiLU(), _norm(nn, case), nn.GELU(), nn.GaussianNoise(case.rate)],
+        checks={"silu > frozen norm > gelu > noise": {"mode": "frozen"}},
+        error=_NORMALS_ERROR,
+        ways=(),
+    ),
+    "leaky_bn_hardswish": Entry(
+        "LeakyReLU → BatchNorm → Hardswish",
+        lambda nn, case: [nn.LeakyReLU(0.1), _norm(nn, case), nn.Hardswish()],
+        checks={"leaky relu > frozen norm > hardswish, channels last": {**_LAST, "mode": "frozen"}},
+        ways=(),
+    ),
+    "relu_dropout": Entry("ReLU → Dropout", lambda nn, case: [nn.ReLU(), nn.Dropout(case.rate)]),
+    "gelu_dropout": Entry("GELU → Dropout", lambda nn, case: [nn.GELU(), nn.Dropout(case.rate)], ways=(), launches=2),
+    "relu_dropout_pool": Entry(
+        "ReLU → Dropout → pool 2",
+        lambda nn, case: [nn.ReLU(), nn.Dropout(case.rate), _pool(nn, case)],
+        fits=_is_map,
+        checks={"relu > dropout > pool": {}},
+        bench=Bench((2, 2), 15, title="ReLU → Dropout → 2×2 pool", rate=0.5),
+        moved=2 + 2 * _POOLED,
+        launches=2,
+    ),
+    "dropout": Entry(
+        "Dropout",
+        lambda nn, case: [nn.Dropout(case.rate)],
+        _dropout_function("dropout"),
+        checks={"dropout": {}, "dropout, bfloat16": {"dtype": "bfloat16"}},
+        bench=Bench((2, 2), 10),
+        ways=_EVERY_WAY,
+        moved=4,
+        launches=2,
+    ),
+    "noise": Entry(
+        "GaussianNoise",
+        lambda nn, case: [nn.GaussianNoise(case.rate)],
+        checks={"gaussian noise": {}},
+        error=_NORMALS_ERROR,
+        bench=Bench((1, 1), 8, rate=0.5),
+        moved=2,
+        launches=1,
+    ),
+    "alpha_dropout": Entry(
+        "AlphaDropout",
+        lambda nn, case: [nn.AlphaDropout(case.rate)],
+        _dropout_function("alpha_dropout"),
+        shapes=_FEWER_MAPS,
+        checks={"alpha dropout": {}},
+        bench=Bench((2, 2), 5),
+        moved=4,
+    ),
+    "gaussian_dropout": Entry(
+        "GaussianDropout",
+        lambda nn, case: [nn.GaussianDropout(case.rate)],
+        shapes=_FEWER_MAPS,
+        checks={"gaussian dropout": {}},
+        error=_NORMALS_ERROR,
+        bench=Bench((2, 2), 5),
+        moved=4,
+    ),
+    "drop_block": Entry(
+        "DropBlock2d",
+        lambda nn, case: [nn.DropBlock2d(case.rate / 2, case.block)],
+        shapes=_FEWER_MAPS,
+        fits=partial(_is_map, side=3),
+        requires=["torchvision"],
+        checks={"drop block": {}},
+        bench=Bench((2, 2), 5, title="DropBlock2d, 5×5"),
+        moved=5,
+        launches=4,
+    ),
+    "channel_dropout": Entry(
+        "Dropout2d",
+        lambda nn, case: [getattr(nn, f"Dropout{len(case.shape) - 2}d")(case.rate)],
+        _dropout_function("dropout{}"),
+        shapes=_FEWER_MAPS,
+        fits=lambda shape: len(shape) > 2,
+        checks={"channel dropout": {}, "channel dropout, channels last": _LAST},
+        bench=Bench((2, 2), worst=1, name="dropout2d"),
+        ways=_EVERY_WAY,
+        moved=4,
+        launches=3,
+    ),
+    "feature_alpha_dropout": Entry(
+        "FeatureAlphaDropout",
+        lambda nn, case: [nn.FeatureAlphaDropout(case.rate)],
+        _dropout_function("feature_alpha_dropout"),
+    ),
+    "drop_path": Entry(
+        "DropPath",
+        lambda nn, case: [nn.DropPath(case.rate)],
+        shapes=_FEWER_MAPS,
+        requires=["torchvision"],
+        bench=Bench((2, 2), worst=1),
+    ),
+    "penalty": Entry(
+        "penalty", _penalty, fits=lambda shape: math.prod(shape) < 2**26, by_channel=False, moved=3, launches=2
+    ),
+    "joint_penalty": Entry("penalty of two tensors", _penalty, inputs=_two_weights, checks={"penalty": {}}, ways=()),
+    "proximal_l1": Entry(
+        "proximal L1",
+        lambda nn, case: [Call(nn.shrunk)],
+        inputs=_two_weights,
+        checks={"proximal L1": _FORWARD},
+        ways=(),
+    ),
+    # Stock torch has none of the rest: bench/groups/augment.py has their peers.
+    "warp": Entry(
+        "ImageAugment",
+        lambda nn, case: [nn.ImageAugment(100 * case.rate, zoom_range=case.rate, horizontal_flip=True)],
+        ways=(),
+        launches=1,
+    ),
+    "augment": Entry(
+        "ImageAugment with colours",
+        _augment,
+        inputs=lambda case: [(case.shape[0], 3, *case.shape[2:])],
+        checks={"image augmentation": {**_FORWARD, "dtype": "uint8"}},
+        error=1e-4,  # a float32 position, on an image with steep edges
+        ways=(),
+    ),
+    "mixup": Entry("MixUp", _mixer("MixUp"), checks={"MixUp": _FORWARD}, ways=()),
+    "cutmix": Entry("CutMix", _mixer("CutMix"), checks={"CutMix": _FORWARD}, ways=(), launches=1),
+}

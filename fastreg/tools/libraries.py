@@ -1,0 +1,100 @@
+"""fastreg's layers and stock torch's under the same names, so that the catalogue describes each op once."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fastreg import augment, nn, training
+from fastreg.ops.chain import Chain, NormState, run_chain
+
+Library = SimpleNamespace
+
+
+def library(base: Any, **changes: Any) -> Library:
+    return Library(**{name: getattr(base, name) for name in dir(base) if not name.startswith("_")} | changes)
+
+
+class Call(Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+class NormAddRelu(Module):
+    def __init__(self, norm: torch.nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.norm(x).add_(residual).relu_()
+
+
+class FusedNormAddRelu(NormAddRelu):
+    """The chain that the compile backend makes of it."""
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        norm = self.norm
+        state = NormState(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
+        statistics = "batch" if norm.training else "running"
+        chain = Chain(norm=statistics, residual=True, post="relu", momentum=norm.momentum, eps=norm.eps)
+        return run_chain(chain, x, residual, state)
+
+
+class StockNoise(Module):
+    def __init__(self, std: float) -> None:
+        super().__init__()
+        self.std = std
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.add(x, torch.randn_like(x), alpha=self.std) if self.training else x
+
+
+class StockGaussianDropout(StockNoise):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.randn_like(x).mul_(self.std).add_(1) if self.training else x
+
+
+def _torchvision(name: str, *args: Any, **options: Any) -> Module:
+    import torchvision
+
+    return getattr(torchvision.ops, name)(*args, **options)
+
+
+def _stock_penalty(params: Sequence[Tensor], l1: float, l2: float) -> Tensor:
+    total = functools.partial(functools.reduce, operator.add)
+    return l1 * total([w.abs().sum() for w in params]) + l2 * total([w.square().sum() for w in params])
+
+
+def _shrunk(*weights: Tensor) -> Sequence[Tensor]:
+    training.proximal_l1(weights, 0.5, 1)
+    return weights
+
+
+FASTREG = library(
+    nn,
+    NormAddRelu=FusedNormAddRelu,
+    penalty=training.penalty,
+    shrunk=_shrunk,
+    ImageAugment=augment.ImageAugment,
+    MixUp=augment.MixUp,
+    CutMix=augment.CutMix,
+)
+STOCK = library(
+    torch.nn,
+    NormAddRelu=NormAddRelu,
+    penalty=_stock_penalty,
+    shrunk=lambda *weights: tuple(torch.nn.functional.softshrink(weight, 0.5) for weight in weights),
+    GaussianNoise=StockNoise,
+    GaussianDropout=lambda p: StockGaussianDropout((p / (1 - p)) ** 0.5),
+    DropPath=functools.partial(_torchvision, "StochasticDepth", mode="row"),
+    DropBlock2d=functools.partial(_torchvision, "DropBlock2d"),
+)
