@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 
 from fastreg.tools.libraries import Call, Library
+from fastreg.tools.stream import NOISES
 
 Shape = tuple[int, ...]
 LAYOUTS = ("contiguous", "channels_last")
@@ -97,8 +98,7 @@ class Bench(NamedTuple):
 
 
 class Entry(NamedTuple):
-    title: str
-    layers: Callable[[Library, Case], list[Module]]  # in order. A lone one may take several inputs and return a tuple
+    title: str  # its layers in order, as `_layer` knows them. A lone one may take several inputs and return a tuple
     function: Callable[[Library, Any], Callable[..., Any]] | None = None  # the functional form of a lone layer
     inputs: Callable[[Case], Sequence[Shape]] = lambda case: [case.shape]
     shapes: Shapes = MAPS
@@ -113,6 +113,18 @@ class Entry(NamedTuple):
     moved: float = 0  # the scaling profile: the bytes that a step's kernels read and write, in units of the input's
     launches: int = 0  # the GPU's proofs: those of a step
     cpu_only: bool = False
+
+    def layers(self, nn: Library, case: Case) -> list[Module]:
+        names = [self.title] if self.title in _LAYERS else self.title.split(" → ")
+        return [_layer(name, nn, case, inplace=index > 0) for index, name in enumerate(names)]
+
+
+def _layer(name: str, nn: Library, case: Case, inplace: bool) -> Module:
+    if name in _LAYERS:
+        return _LAYERS[name](nn, case)
+    if name in NOISES:
+        return getattr(nn, name)(case.rate)
+    return getattr(nn, name)(inplace) if name in ("ReLU", "SiLU") else getattr(nn, name)()
 
 
 def _norm(nn: Library, case: Case) -> Module:
@@ -137,29 +149,38 @@ def _dropout_function(name: str) -> Callable[[Library, Any], Callable[..., Any]]
     )
 
 
-def _pool(nn: Library, case: Case) -> Module:
-    return nn.MaxPool2d(2, ceil_mode=case.ceil_mode)
-
-
-def _penalty(nn: Library, case: Case) -> list[Module]:
+def _penalty(nn: Library, case: Case) -> Module:
     penalty, rate = nn.penalty, case.rate / 2e5  # small enough for float16
-    return [Call(lambda *weights: penalty(weights, rate, 2 * rate))]
+    return Call(lambda *weights: penalty(weights, rate, 2 * rate))
 
 
-def _mixer(name: str) -> Callable[[Library, Case], list[Module]]:
-    """Each image is a class of its own."""
-
-    def layers(nn: Library, case: Case) -> list[Module]:
-        mix = getattr(nn, name)(case.shape[0], 5 * case.rate)
-        return [Call(lambda x: mix(x, torch.arange(len(x), device=x.device)))]
-
-    return layers
+def _mixer(name: str, nn: Library, case: Case) -> Module:
+    mix = getattr(nn, name)(case.shape[0], 5 * case.rate)
+    return Call(lambda x: mix(x, torch.arange(len(x), device=x.device)))  # each image is a class of its own
 
 
-def _augment(nn: Library, case: Case) -> list[Module]:
+def _recolouring_warp(nn: Library, case: Case) -> Module:
     colours = dict.fromkeys(("brightness_range", "contrast_range", "saturation_range"), (0.7, 1.3))
     warp = {"width_shift_range": 0.1, "shear_range": 10, "zoom_range": 0.2, "horizontal_flip": True}
-    return [nn.ImageAugment(40, **warp, **colours, rescale=1 / 255)]
+    return nn.ImageAugment(40, **warp, **colours, rescale=1 / 255)
+
+
+# The layers that take more than their name and a rate. bench/groups/augment.py has the peers of the last four.
+_LAYERS: dict[str, Callable[[Library, Case], Module]] = {
+    "BatchNorm": _norm,
+    "BatchNorm → + → ReLU": lambda nn, case: nn.NormAddRelu(_norm(nn, case)),
+    "pool 2": lambda nn, case: nn.MaxPool2d(2, ceil_mode=case.ceil_mode),
+    "pool 3": lambda nn, case: nn.MaxPool2d(3, 2, 1),
+    "LeakyReLU": lambda nn, case: nn.LeakyReLU(case.rate / 2),
+    "Dropout2d": lambda nn, case: getattr(nn, f"Dropout{len(case.shape) - 2}d")(case.rate),
+    "DropBlock2d": lambda nn, case: nn.DropBlock2d(case.rate / 2, case.block),
+    "penalty": _penalty,
+    "proximal L1": lambda nn, case: Call(nn.shrunk),
+    "ImageAugment": lambda nn, case: nn.ImageAugment(100 * case.rate, zoom_range=case.rate, horizontal_flip=True),
+    "ImageAugment with colours": _recolouring_warp,
+    "MixUp": partial(_mixer, "MixUp"),
+    "CutMix": partial(_mixer, "CutMix"),
+}
 
 
 def _two_weights(case: Case) -> list[Shape]:
@@ -178,7 +199,6 @@ _NORMALS_ERROR = 2e-4  # the logarithm of a float32 uniform near 1 has few good 
 CATALOGUE = {
     "batchnorm": Entry(
         "BatchNorm",
-        lambda nn, case: [_norm(nn, case)],
         _norm_function,
         checks={"norm": {}, "norm, channels last, bfloat16": {**_LAST, "dtype": "bfloat16"}},
         bench=Bench((3, 2), 2, worst=1),
@@ -186,33 +206,19 @@ CATALOGUE = {
         moved=8,
         launches=4,
     ),
-    "bn_relu": Entry(
-        "BatchNorm → ReLU",
-        lambda nn, case: [_norm(nn, case), nn.ReLU(True)],
-        bench=Bench((3, 2), 2.5),
-        ways=_EVERY_WAY,
-        moved=8,
-        launches=4,
-    ),
-    "bn_silu": Entry("BatchNorm → SiLU", lambda nn, case: [_norm(nn, case), nn.SiLU(True)], moved=8, launches=4),
+    "bn_relu": Entry("BatchNorm → ReLU", bench=Bench((3, 2), 2.5), ways=_EVERY_WAY, moved=8, launches=4),
+    "bn_silu": Entry("BatchNorm → SiLU", moved=8, launches=4),
     "bn_add_relu": Entry(
         "BatchNorm → + → ReLU",
-        lambda nn, case: [nn.NormAddRelu(_norm(nn, case))],
         inputs=lambda case: [case.shape] * 2,
         checks={"norm > add > relu, float64": {"dtype": "float64"}},
         bench=Bench((5, 2), 2.5, title="BatchNorm → + residual → ReLU"),
         ways=("backend",),  # nothing else fuses an add
         launches=4,
     ),
-    "bn_relu_dropout": Entry(
-        "BatchNorm → ReLU → Dropout",
-        lambda nn, case: [_norm(nn, case), nn.ReLU(True), nn.Dropout(case.rate)],
-        ways=(),
-        launches=4,
-    ),
+    "bn_relu_dropout": Entry("BatchNorm → ReLU → Dropout", ways=(), launches=4),
     "relu_bn_pool": Entry(
         "ReLU → BatchNorm → pool 2",
-        lambda nn, case: [nn.ReLU(), _norm(nn, case), _pool(nn, case)],
         fits=_is_map,
         checks={"relu > norm > pool, channels last": {**_LAST, "ceil_mode": True}},
         bench=Bench((3, 2), 4, title="ReLU → BatchNorm → 2×2 pool"),
@@ -220,14 +226,10 @@ CATALOGUE = {
         launches=4,
     ),
     "bn_relu_pool": Entry(
-        "BatchNorm → ReLU → 2×2 pool",
-        lambda nn, case: [_norm(nn, case), nn.ReLU(True), _pool(nn, case)],
-        bench=Bench((3, 2), 4),
-        ways=(),
+        "BatchNorm → ReLU → pool 2", bench=Bench((3, 2), 4, title="BatchNorm → ReLU → 2×2 pool"), ways=()
     ),
     "bn_relu_pool3": Entry(
         "BatchNorm → ReLU → pool 3",
-        lambda nn, case: [_norm(nn, case), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)],
         fits=_is_map,
         bench=Bench((3, 2), 4, title="BatchNorm → ReLU → 3×3 pool"),
         ways=_EVERY_WAY,
@@ -235,29 +237,23 @@ CATALOGUE = {
         launches=4,
     ),
     "bn_relu6_pool3": Entry(
-        "BatchNorm → ReLU6 → pool 3",
-        lambda nn, case: [_norm(nn, case), nn.ReLU6(), nn.MaxPool2d(3, 2, 1)],
-        checks={"norm > relu6 > 3x3 pool, float16": {"dtype": "float16"}},
-        ways=(),
+        "BatchNorm → ReLU6 → pool 3", checks={"norm > relu6 > 3x3 pool, float16": {"dtype": "float16"}}, ways=()
     ),
     "silu_bn_gelu_noise": Entry(
         "SiLU → BatchNorm → GELU → GaussianNoise",
-        lambda nn, case: [nn.SiLU(), _norm(nn, case), nn.GELU(), nn.GaussianNoise(case.rate)],
         checks={"silu > frozen norm > gelu > noise": {"mode": "frozen"}},
         error=_NORMALS_ERROR,
         ways=(),
     ),
     "leaky_bn_hardswish": Entry(
         "LeakyReLU → BatchNorm → Hardswish",
-        lambda nn, case: [nn.LeakyReLU(0.1), _norm(nn, case), nn.Hardswish()],
         checks={"leaky relu > frozen norm > hardswish, channels last": {**_LAST, "mode": "frozen"}},
         ways=(),
     ),
-    "relu_dropout": Entry("ReLU → Dropout", lambda nn, case: [nn.ReLU(), nn.Dropout(case.rate)]),
-    "gelu_dropout": Entry("GELU → Dropout", lambda nn, case: [nn.GELU(), nn.Dropout(case.rate)], ways=(), launches=2),
+    "relu_dropout": Entry("ReLU → Dropout"),
+    "gelu_dropout": Entry("GELU → Dropout", ways=(), launches=2),
     "relu_dropout_pool": Entry(
         "ReLU → Dropout → pool 2",
-        lambda nn, case: [nn.ReLU(), nn.Dropout(case.rate), _pool(nn, case)],
         fits=_is_map,
         checks={"relu > dropout > pool": {}},
         bench=Bench((2, 2), 15, title="ReLU → Dropout → 2×2 pool", rate=0.5),
@@ -266,7 +262,6 @@ CATALOGUE = {
     ),
     "dropout": Entry(
         "Dropout",
-        lambda nn, case: [nn.Dropout(case.rate)],
         _dropout_function("dropout"),
         checks={"dropout": {}, "dropout, bfloat16": {"dtype": "bfloat16"}},
         bench=Bench((2, 2), 10),
@@ -276,7 +271,6 @@ CATALOGUE = {
     ),
     "noise": Entry(
         "GaussianNoise",
-        lambda nn, case: [nn.GaussianNoise(case.rate)],
         checks={"gaussian noise": {}},
         error=_NORMALS_ERROR,
         bench=Bench((1, 1), 8, rate=0.5),
@@ -285,7 +279,6 @@ CATALOGUE = {
     ),
     "alpha_dropout": Entry(
         "AlphaDropout",
-        lambda nn, case: [nn.AlphaDropout(case.rate)],
         _dropout_function("alpha_dropout"),
         shapes=_FEWER_MAPS,
         checks={"alpha dropout": {}},
@@ -294,7 +287,6 @@ CATALOGUE = {
     ),
     "gaussian_dropout": Entry(
         "GaussianDropout",
-        lambda nn, case: [nn.GaussianDropout(case.rate)],
         shapes=_FEWER_MAPS,
         checks={"gaussian dropout": {}},
         error=_NORMALS_ERROR,
@@ -303,7 +295,6 @@ CATALOGUE = {
     ),
     "drop_block": Entry(
         "DropBlock2d",
-        lambda nn, case: [nn.DropBlock2d(case.rate / 2, case.block)],
         shapes=_FEWER_MAPS,
         fits=partial(_is_map, side=3),
         requires=["torchvision"],
@@ -314,7 +305,6 @@ CATALOGUE = {
     ),
     "channel_dropout": Entry(
         "Dropout2d",
-        lambda nn, case: [getattr(nn, f"Dropout{len(case.shape) - 2}d")(case.rate)],
         _dropout_function("dropout{}"),
         shapes=_FEWER_MAPS,
         fits=lambda shape: len(shape) > 2,
@@ -324,44 +314,19 @@ CATALOGUE = {
         moved=4,
         launches=3,
     ),
-    "feature_alpha_dropout": Entry(
-        "FeatureAlphaDropout",
-        lambda nn, case: [nn.FeatureAlphaDropout(case.rate)],
-        _dropout_function("feature_alpha_dropout"),
-    ),
-    "drop_path": Entry(
-        "DropPath",
-        lambda nn, case: [nn.DropPath(case.rate)],
-        shapes=_FEWER_MAPS,
-        requires=["torchvision"],
-        bench=Bench((2, 2), worst=1),
-    ),
-    "penalty": Entry(
-        "penalty", _penalty, fits=lambda shape: math.prod(shape) < 2**26, by_channel=False, moved=3, launches=2
-    ),
-    "joint_penalty": Entry("penalty of two tensors", _penalty, inputs=_two_weights, checks={"penalty": {}}, ways=()),
-    "proximal_l1": Entry(
-        "proximal L1",
-        lambda nn, case: [Call(nn.shrunk)],
-        inputs=_two_weights,
-        checks={"proximal L1": _FORWARD},
-        ways=(),
-    ),
-    # Stock torch has none of the rest: bench/groups/augment.py has their peers.
-    "warp": Entry(
-        "ImageAugment",
-        lambda nn, case: [nn.ImageAugment(100 * case.rate, zoom_range=case.rate, horizontal_flip=True)],
-        ways=(),
-        launches=1,
-    ),
+    "feature_alpha_dropout": Entry("FeatureAlphaDropout", _dropout_function("feature_alpha_dropout")),
+    "drop_path": Entry("DropPath", shapes=_FEWER_MAPS, requires=["torchvision"], bench=Bench((2, 2), worst=1)),
+    "penalty": Entry("penalty", fits=lambda shape: math.prod(shape) < 2**26, by_channel=False, moved=3, launches=2),
+    "joint_penalty": Entry("penalty", inputs=_two_weights, checks={"penalty": {}}, ways=()),
+    "proximal_l1": Entry("proximal L1", inputs=_two_weights, checks={"proximal L1": _FORWARD}, ways=()),
+    "warp": Entry("ImageAugment", ways=(), launches=1),
     "augment": Entry(
         "ImageAugment with colours",
-        _augment,
         inputs=lambda case: [(case.shape[0], 3, *case.shape[2:])],
         checks={"image augmentation": {**_FORWARD, "dtype": "uint8"}},
         error=1e-4,  # a float32 position, on an image with steep edges
         ways=(),
     ),
-    "mixup": Entry("MixUp", _mixer("MixUp"), checks={"MixUp": _FORWARD}, ways=()),
-    "cutmix": Entry("CutMix", _mixer("CutMix"), checks={"CutMix": _FORWARD}, ways=(), launches=1),
+    "mixup": Entry("MixUp", checks={"MixUp": _FORWARD}, ways=()),
+    "cutmix": Entry("CutMix", checks={"CutMix": _FORWARD}, ways=(), launches=1),
 }
