@@ -1,11 +1,11 @@
 """Fast, fused regularization for PyTorch."""
 
 from fastreg import augment, nn
-from fastreg.fusion.convert import convert, revert
-from fastreg.fusion.explain import explain
 from fastreg.nn.activity import activity_loss
-from fastreg.ops.dispatch import BackendError, backend
+from fastreg.ops.route import BackendError, backend
 from fastreg.tools.compare import compare
+from fastreg.tools.convert import convert, revert
+from fastreg.tools.explain import explain
 from fastreg.training import EarlyStopping, penalty, proximal_l1, recalibrate, weight_noise, weights
 
 __version__ = "0.1.0"

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastreg.ops.dispatch import FLOATS
+from fastreg.ops.augment import check_range
+from fastreg.ops.route import FLOATS
 from fastreg_kernels.augment import FILL_MODES, MAX_EXTENT
 
 Check = Callable[[str, Any], Any]
@@ -194,17 +195,11 @@ def uint8_units(options: Any) -> None:
 
 
 def positions(name: str, values: Any, count: int, device: torch.device) -> Tensor:
-    """A contiguous int64 vector on the device, with every value in [0, count)."""
+    """An int64 vector on the device, with every value in [0, count)."""
     values = values if isinstance(values, Tensor) else torch.tensor(values)
     if values.dtype not in _INDEX_DTYPES and values.numel():
         raise TypeError(f"{name} has to hold integers, but is {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} has to be 1-D, but has shape {list(values.shape)}")
-    values = values.long()
-    if count and (not values.is_cpu or torch.compiler.is_compiling()):  # reading the values would stall the device
-        torch._assert_async(values.clamp(0, count - 1).eq(values).all(), f"{name} holds a value that is out of range")
-    elif values.numel():
-        lowest, highest = values.aminmax()
-        if (wrong := lowest.item()) < 0 or (wrong := highest.item()) >= count:
-            raise IndexError(f"{name} has to lie in [0, {count}), but holds {wrong}")
-    return values.to(device).contiguous()
+    check_range(name, values := values.long(), count)
+    return values.to(device)

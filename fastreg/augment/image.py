@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fastreg.augment import checks, statistics
 from fastreg.augment.stages import Images, Stages, fixed_stage, plan_stages
+from fastreg.ops import route
 from fastreg.ops.augment import augment
-from fastreg.ops.dispatch import opaque
 from fastreg.ops.dropout import perturb
 from fastreg.ops.layout import memory_format
 
@@ -129,7 +129,7 @@ class ImageAugment(torch.nn.Module):
         if not len(x):
             raise ValueError("cannot fit on an empty batch")
         stages = plan_stages(self, Images.like(x), training=augment, fitting=True)
-        parts = x.split(max(1, _FIT_BATCH_VALUES // (x.shape[1] * stages.main.size[0] * stages.main.size[1])))
+        parts = x.split(max(1, _FIT_BATCH_VALUES // (x.shape[1] * stages.main.height * stages.main.width)))
         batches = (self._transform(stages, part) for _ in range(rounds if augment else 1) for part in parts)
         measured = statistics.measure(batches, self.zca_epsilon if self.zca_whitening else None)
         for name, value in zip(_FITTED, measured, strict=True):
@@ -148,14 +148,14 @@ class ImageAugment(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _planned(self, x: Tensor) -> Stages:
-        if torch.compiler.is_compiling() or opaque(x):  # tensors that are made while tracing must not be kept
+        if route.intercepted() or route.is_traced(x):  # tensors that are made while tracing must not be kept
             return plan_stages(self, Images.like(x), self.training)
         key = (x.shape[1:], x.dtype, x.device, self.training)
         stages = self._stages.get(key)
         if stages is None:
             with torch.inference_mode(False):
                 stages = plan_stages(self, Images.like(x), self.training)
-            if len(self._stages) < _CACHED_SHAPES:  # none is evicted: a CUDA graph may still read its table
+            if len(self._stages) < _CACHED_SHAPES:  # none is evicted: a CUDA graph may still read its vectors
                 self._stages[key] = stages
         return stages
 
@@ -168,11 +168,11 @@ class ImageAugment(torch.nn.Module):
             raise RuntimeError("the featurewise options and zca_whitening need statistics: call fit(images) first")
         if mean.shape != (x.shape[1],) or std.shape != mean.shape:
             raise ValueError(f"the statistics were fitted on {len(mean)} channels, but the images have {x.shape[1]}")
-        features = x.shape[1] * stages.main.size[0] * stages.main.size[1]
+        features = x.shape[1] * stages.main.height * stages.main.width
         if self.zca_whitening and whitening is not None and len(whitening) != features:
             raise ValueError(f"zca_whitening was fitted on images of {len(whitening)} values, but got {features}")
         scaled = self.featurewise_std_normalization and not self.zca_whitening
-        return mean.to(stages.main.table).contiguous(), std.to(stages.main.table).contiguous() if scaled else None
+        return mean.to(x.device, stages.main.working), std.to(x.device, stages.main.working) if scaled else None
 
     def _transform(self, stages: Stages, x: Tensor, indices: Tensor | None = None, *affine: Tensor | None) -> Tensor:
         if stages.before_function is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastreg.augment import checks
-from fastreg.ops.augment import mix
+from fastreg.ops.augment import draw_mixes, mix
 
 _OPTIONS = {
     "num_classes": checks.number(1, whole=True),
@@ -14,14 +14,6 @@ _OPTIONS = {
     "p": checks.probability,
     "data_format": checks.data_format,
 }
-
-
-def _beta(alpha: float, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Beta(alpha, alpha) is G / (G + G') for two gammas. G(alpha) = G(alpha + 1) U^(1 / alpha) would underflow for a
-    small alpha, so it is kept as a logarithm. torch.compile cannot trace torch's own Beta for a varying count."""
-    logs = torch._standard_gamma(torch.full((2, count), alpha + 1, dtype=dtype, device=device)).log_()
-    first, second = logs.sub_(torch.empty_like(logs).exponential_(), alpha=1 / alpha).unbind()
-    return (first - second).sigmoid_()
 
 
 class _Mixer(torch.nn.Module):
@@ -50,11 +42,8 @@ class _Mixer(torch.nn.Module):
         targets = self._probabilities(labels, x, dtype)
         x = x.float() if x.dtype == torch.uint8 else x
         if self.training and self.p:
-            shares = _beta(self.alpha, x.shape[0], dtype, x.device)
-            if self.p < 1:
-                shares = torch.where(torch.rand_like(shares) < self.p, shares, 1)
-            centres = torch.rand(x.shape[0], 2, dtype=dtype, device=x.device) if self._cuts else None
-            x, kept = mix(x, shares, centres)
+            draws = draw_mixes(x.shape[0], self.alpha, self.p, x.device).to(dtype)
+            x, kept = mix(x, draws[:, 0], draws[:, 1:] if self._cuts else None)
             targets = targets.roll(1, 0).lerp(targets, kept[:, None])
         return checks.as_given(x, self.data_format), targets
 

@@ -182,10 +182,10 @@ def _stage(options: Any, x: Images, steps: _Steps, crop: tuple[int, int], size: 
         flags |= _STEP_OF_DRAW.get(draw, 0)
     working, output = _dtypes(options, x)
     constants = {**steps.constants, spec.SLACK: spec.SLACK_PER_PIXEL * max(x.size)}
-    table = torch.tensor(spec.build_table(steps.draws, constants), dtype=working, device=x.device)
+    table = tuple([float(value) for value in spec.build_table(steps.draws, constants)])
     random = any(len(distribution) > 1 for distribution in steps.draws.values())
     plan = Plan(flags, spec.FILL_MODES.index(options.fill_mode), *crop)
-    return Stage(plan, table, size, output if last else working, random)
+    return Stage(plan, table, size[0], size[1], output if last else working, working, random)
 
 
 def _per_channel(options: Any, name: str, x: Images) -> Tensor | None:

@@ -3,18 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch._dynamo
+import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
+from fastreg import torch_internals as internals
 from fastreg.fusion.graph import fuse
-from fastreg.fusion.nodes import calls
-from fastreg.ops.chain.library import call_registered
 
-# A chain of fastreg's own layers then stays one node, which can be joined to more. Other backends trace through it.
-torch._dynamo.allow_in_graph(call_registered)
-
-_CHECKPOINTS = {torch.ops.higher_order.tag_activation_checkpoint, torch.ops.higher_order.wrap_activation_checkpoint}
+_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 def recompute(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
@@ -27,7 +23,7 @@ def recompute(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
 def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """The backend behind `torch.compile(model, backend="fastreg")`."""
     for node in module.graph.nodes:
-        if calls(node, _CHECKPOINTS):
+        if getattr(node.target, "__name__", None) in _CHECKPOINTS:
             node.target = recompute
             compile_backend(getattr(module, node.args[0].target), ())
     fuse(module.graph)
@@ -35,5 +31,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Ca
     return module.forward
 
 
-if "fastreg" not in torch._dynamo.list_backends(exclude_tags=()):  # a checkout that is not installed has no entry point
-    torch._dynamo.register_backend(compile_backend, name="fastreg")
+if "fastreg" not in torch.compiler.list_backends(
+    exclude_tags=()
+):  # a checkout that is not installed has no entry point
+    internals.register_backend(compile_backend, name="fastreg")

@@ -8,15 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 
+from fastreg import torch_internals as internals
 from fastreg.fusion import matcher, nodes
-from fastreg.fusion.matcher import Step
+from fastreg.fusion.matcher import Add, Run
 from fastreg.fusion.nodes import Reading, calls, example
-from fastreg.ops.chain import Chain, run_chain
-from fastreg.ops.dropout import perturb
+from fastreg.ops.chain import run_chain
+from fastreg.ops.dropout import Noise, perturb
 
 
 class Note(NamedTuple):
@@ -30,25 +30,22 @@ class Note(NamedTuple):
 class _Match:
     members: list[fx.Node]
     source: fx.Node
-    step: Step
+    run: Run
     reason: str = ""
 
 
 def _memory(tensors: Iterable[Any]) -> set[int]:
     values = [example(node) for node in tensors if node is not None]
-    return {
-        value.untyped_storage()._cdata if torch._C._has_storage(value) else id(value)
-        for value in values
-        if isinstance(value, Tensor)
-    }
+    return {internals.memory_of(value) for value in values if isinstance(value, Tensor)}
 
 
-def _statistics_written(step: Step) -> set[int]:
-    return _memory(step.state[2:] if step.chain and step.chain.norm == "batch" else ())
+def _statistics_written(run: Run) -> set[int]:
+    state = run.state
+    return _memory((state.running_mean, state.running_var, state.batches) if nodes.updates_statistics(run) else ())
 
 
-def _draws(step: Step) -> bool:
-    return bool(step.chain and step.chain.noise)
+def _draws(run: Run) -> bool:
+    return any(isinstance(each, Noise) for each in run.steps)
 
 
 class _Finder:
@@ -71,8 +68,8 @@ class _Finder:
     def _passed_on(self, node: fx.Node) -> Any:
         """The input that a step or an add returns, overwritten or not, if it makes no new tensor."""
         if node in self.readings:
-            source, step = self.readings[node]
-            return source if step.inplace or step.chain is None else None
+            source, run = self.readings[node]
+            return source if run.inplace or not run.steps else None
         return node.args[0] if calls(node, nodes.INPLACE_ADDS) else None
 
     def _is_understood(self, node: fx.Node) -> bool:
@@ -96,26 +93,26 @@ class _Finder:
     def _may_pass(self, match: _Match, node: fx.Node) -> bool:
         if not (self._is_understood(node) or nodes.has_no_effect(node)):
             return False
-        other = self.readings[node].step if node in self.readings else matcher.PASS
+        other = self.readings[node].run if node in self.readings else matcher.PASS
         overwrites = other.inplace or calls(node, nodes.INPLACE_ADDS)
-        if (overwrites and node not in self.fresh) or (_draws(other) and _draws(match.step)):
+        if (overwrites and node not in self.fresh) or (_draws(other) and _draws(match.run)):
             return False
-        ours = _memory([match.source, *match.step.state, match.step.residual])
+        ours = _memory([match.source, *match.run.state, match.run.residual])
         theirs = _memory([*node.all_input_nodes, *other.state])
-        return not (_statistics_written(match.step) & theirs or _statistics_written(other) & ours)
+        return not (_statistics_written(match.run) & theirs or _statistics_written(other) & ours)
 
-    def _next_step(self, match: _Match, user: fx.Node) -> Step | str:
+    def _next_run(self, match: _Match, user: fx.Node) -> Run | str:
         """The step that `user` takes on the match's result, or else any reason worth telling."""
         value = match.members[-1]
         if user in self.readings:
-            source, step = self.readings[user]
-            return step if source is value and value not in (*step.state, step.residual) else ""
+            source, run = self.readings[user]
+            return run if source is value and value not in (*run.state, run.residual) else ""
         if not calls(user, nodes.ADDS) or user.kwargs or len(user.args) != 2 or len(user.all_input_nodes) != 2:
             return ""
         second = user.args[1] is value
         residual = user.all_input_nodes[not second]
-        step = Step(Chain(residual=True), residual=residual)
-        if matcher.join(match.step, step) is None:
+        run = Run((Add(),), residual=residual)
+        if matcher.join(match.run, run) is None:
             return ""
         ours, theirs = example(value), example(residual)
         if not isinstance(theirs, Tensor) or not guard_or_false(sym_eq(tuple(ours.shape), tuple(theirs.shape))):
@@ -123,23 +120,23 @@ class _Finder:
         if ours.dtype != theirs.dtype:
             return f"the add after it mixes {ours.dtype} and {theirs.dtype}"
         if len(value.users) > 1:
-            return step  # `_barrier` has the plainer reason
+            return run  # `_barrier` has the plainer reason
         if second and calls(user, nodes.INPLACE_ADDS):
             return "the add after it overwrites the residual"
         if second and not guard_or_false(sym_eq(ours.stride(), theirs.stride())):
             return "the add after it takes the residual's layout"
-        return step
+        return run
 
     def _extend(self, match: _Match) -> bool:
         for user in match.members[-1].users:
-            step = "" if user in self.taken else self._next_step(match, user)
-            if isinstance(step, str):
-                match.reason = match.reason or step
-            elif (longer := matcher.join(match.step, step)) is not None:
+            run = "" if user in self.taken else self._next_run(match, user)
+            if isinstance(run, str):
+                match.reason = match.reason or run
+            elif (longer := matcher.join(match.run, run)) is not None:
                 match.reason = self._barrier(match, user)
                 if not match.reason:
                     match.members.append(user)
-                    match.step = longer
+                    match.run = longer
                 return not match.reason
         return False
 
@@ -156,11 +153,11 @@ class _Finder:
 
     def matches(self) -> list[_Match]:
         found = []
-        for node, (source, step) in self.readings.items():
-            if node in self.taken or step.chain is None:
+        for node, (source, run) in self.readings.items():
+            if node in self.taken or not run.steps:
                 continue
-            match = _Match([node], source, step)
-            if matcher.may_lead(step, self.is_private(source)):
+            match = _Match([node], source, run)
+            if matcher.may_lead(run, self.is_private(source)):
                 while self._extend(match):
                     pass
             else:
@@ -179,9 +176,10 @@ def _drop_unused_bookkeeping(graph: fx.Graph) -> None:
 
 def _call(match: _Match, finder: _Finder) -> tuple[Any, tuple, list[int]] | None:
     """The function and arguments that replace a match, and which arguments to insulate. None leaves it to torch."""
-    chain, inplace, state, residual = match.step
+    steps, inplace, state, residual = match.run
+    chain = matcher.chain_of(steps)
     assert chain is not None
-    if chain == Chain(noise=chain.noise, amount=chain.amount):
+    if chain.noise and len(steps) == 1:
         return perturb, (match.source, chain.noise, chain.amount, inplace), []
     if not (chain.norm or chain.noise or (chain.pre and chain.window)):
         return None

@@ -1,104 +1,38 @@
 """Runs a Sequential's layers, fusing those that share a kernel. Settings, modes and hooks are read at each call."""
 
+# mypy: allow-untyped-defs
+
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastreg.fusion import matcher
-from fastreg.fusion.matcher import Step
-from fastreg.nn import batchnorm, dropout
-from fastreg.nn.standin import is_stand_in, stock_class
-from fastreg.ops.chain import NO_NORM, Chain, NormState, prepare, run_prepared
+from fastreg import torch_internals as internals
+from fastreg.fusion import matcher, table
+from fastreg.fusion.matcher import Norm, Run
+from fastreg.ops import route
+from fastreg.ops.call import Call
+from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op
 
-# Set by `explain`. It is told of each chain that runs, with its backend, and of each reason to call layers unfused.
-observer: Callable[[Sequence[nn.Module], Chain | None, str], None] | None = None
-
-# One of the matcher's readers with its arguments, and the layer's tensors. The first part can be remembered.
-Reading = tuple[tuple, NormState]
-
-
-def _given(step: Step | str) -> Step | str:
-    return step
-
-
-def _norm(layer: _BatchNorm) -> Reading:
-    settings, state = batchnorm.norm_step(layer)
-    return (matcher.norm, *settings), state
-
-
-def _noise(kind: str, amount: float, *flags: bool) -> Reading:
-    return (matcher.noise, kind, float(amount), *flags), NO_NORM
-
-
-def _pool(layer: nn.MaxPool2d) -> Reading:
-    sizes = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-    return (matcher.max_pool, *sizes, layer.ceil_mode, layer.return_indices), NO_NORM
-
-
-def _ours(reader: Callable[[Any], Reading]) -> Callable[[Any], Reading]:
-    """For layers whose stock class has other masks or other collectives than the chain's."""
-    return lambda layer: reader(layer) if is_stand_in(type(layer)) else ((_given, "it is torch's own layer"), NO_NORM)
-
-
-# By exact `stock_class`, since a subclass may do anything.
-READERS: dict[type, Callable[[Any], Reading]] = {
-    nn.Identity: lambda _: ((_given, matcher.PASS), NO_NORM),
-    nn.ReLU: lambda layer: ((matcher.activation, "relu", layer.inplace), NO_NORM),
-    nn.ReLU6: lambda layer: ((matcher.hardtanh, layer.min_val, layer.max_val, layer.inplace), NO_NORM),
-    nn.LeakyReLU: lambda layer: (
-        (matcher.activation, "leaky_relu", layer.inplace, float(layer.negative_slope)),
-        NO_NORM,
-    ),
-    nn.SiLU: lambda layer: ((matcher.activation, "silu", layer.inplace), NO_NORM),
-    nn.Hardswish: lambda layer: ((matcher.activation, "hardswish", layer.inplace), NO_NORM),
-    nn.GELU: lambda layer: ((matcher.gelu, layer.approximate), NO_NORM),
-    nn.BatchNorm1d: _norm,
-    nn.BatchNorm2d: _norm,
-    nn.BatchNorm3d: _norm,
-    nn.SyncBatchNorm: _ours(_norm),
-    nn.Dropout: _ours(lambda layer: _noise("dropout", layer.p, layer.training, layer.inplace)),
-    nn.AlphaDropout: _ours(lambda layer: _noise("alpha_dropout", layer.p, layer.training)),
-    dropout.GaussianDropout: lambda layer: _noise("gaussian_dropout", layer.p, layer.training),
-    dropout.GaussianNoise: lambda layer: _noise("gaussian_noise", layer.std, layer.training),
-    nn.MaxPool2d: _pool,
-}
+# For `explain`. It is told of each chain that runs, with its backend, and of each reason to call layers unfused.
+Observer = Callable[[Sequence[nn.Module], Chain | None, str], None] | None
 
 # These return a new tensor and keep no reference to it.
 _PRODUCERS = {nn.Conv2d, nn.Linear, nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 
 
-def read(layer: nn.Module) -> Step | str:
-    """The step that a layer of one of the READERS' classes takes, or why it is none."""
-    (reader, *arguments), state = READERS[type(layer)](layer)
-    step = reader(*arguments)
-    return step if isinstance(step, str) else step._replace(state=state)
-
-
 def _interception(layer: nn.Module) -> str | None:
     """Why calling the layer may do more than its class's forward."""
-    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+    if internals.has_hooks(layer):
         return "it has hooks"
-    if "forward" in layer.__dict__ or layer._compiled_call_impl is not None:
+    if "forward" in layer.__dict__ or internals.is_compiled_in_place(layer):
         return "its forward is replaced"
     return None
 
 
-def _all_calls_watched() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # FX replaces it while it traces
-    )
-
-
-def _call_each(layers: Iterable[nn.Module], x: Any, reason: str | None) -> Any:
+def _call_each(layers: Iterable[nn.Module], x: Any, reason: str | None, observer: Observer) -> Any:
     for layer in layers:
         if observer is not None and reason:
             observer([layer], None, reason)
@@ -118,29 +52,30 @@ class _Part(NamedTuple):
     active: bool = True  # False for layers that are off, and would return their input
 
 
-def _divide(private: bool, *settings: tuple) -> list[_Part]:
+def _divide(private: bool, *readings: tuple | str) -> list[_Part]:
     """`private` says whether only the Sequential holds the input of the first layer."""
-    steps = [reader(*arguments) for reader, *arguments in settings]
+    runs: list[Any] = [reading if isinstance(reading, str) else Run(*reading) for reading in readings]
     parts, start = [], 0
-    while start < len(steps):
-        joined, stop = steps[start], start + 1
+    while start < len(runs):
+        joined, stop = runs[start], start + 1
         if isinstance(joined, str) or not matcher.may_lead(joined, private):
-            reason = joined if isinstance(joined, str) else matcher.SHARED_INPUT
-            parts.append(_Part(start, stop, None, None, False, reason, joined is not matcher.PASS))
-            start, private = stop, private and not isinstance(joined, str)
+            refused = isinstance(joined, str)
+            reason = joined if refused else matcher.SHARED_INPUT
+            parts.append(_Part(start, stop, None, None, False, reason, refused or len(joined.steps) > 0))
+            start, private = stop, private and not refused
             continue
-        while stop < len(steps) and not isinstance(steps[stop], str):
-            longer = matcher.join(joined, steps[stop])
+        while stop < len(runs) and not isinstance(runs[stop], str):
+            longer = matcher.join(joined, runs[stop])
             if longer is None:
                 break
             joined, stop = longer, stop + 1
-        active = [i for i in range(start, stop) if steps[i].chain is not None]
-        if len(active) < 2:
+        chain = matcher.chain_of(joined.steps)
+        if chain is None or len(joined.steps) < 2:
             parts += [_Part(start, start + 1), _Part(start + 1, stop, active=False)]
         else:
-            norms = [i for i in active if steps[i].chain.norm]
-            exposed = not private and matcher.keeps_input(joined.chain)
-            parts.append(_Part(start, stop, joined.chain, norms[0] if norms else None, exposed))
+            norms = [i for i in range(start, stop) if runs[i].steps and isinstance(runs[i].steps[0], Norm)]
+            exposed = not private and matcher.keeps_input(chain)
+            parts.append(_Part(start, stop, chain, norms[0] if norms else None, exposed))
         start, private = stop, True
     return parts
 
@@ -148,69 +83,70 @@ def _divide(private: bool, *settings: tuple) -> list[_Part]:
 _divide_remembered = functools.lru_cache(maxsize=1024)(_divide)
 
 
-def _run_chain(layers: list[Any], part: _Part, state: NormState, x: Any) -> Any:
+def _run_chain(layers: list[Any], part: _Part, state: NormState, x: Tensor, observer: Observer) -> Any:
     start, stop, chain, norm, exposed, _, _ = part
     assert chain is not None
-    prepared = prepare(chain, x, None, state)
-    if prepared[1]:
-        return _call_each(layers[start:stop], x, prepared[1])
-    exchange = None
+    group = 0
     if norm is not None:
         layers[norm]._check_input_dim(x)
-        if type(layers[norm]) is batchnorm.SyncBatchNorm:
-            exchange = layers[norm]._exchange(x)
+        group = layers[norm]._group(x) if table.is_ours(type(layers[norm])) else 0
+    call, inputs = Call(Settings(chain, group), route.requested), Inputs(x, None, *state)
+    plan = chain_op.plan(call, inputs)
+    if plan.reason:
+        return _call_each(layers[start:stop], x, plan.reason, observer)
     if observer is not None:
-        observer(layers[start:stop], chain, prepared[0])
+        observer(layers[start:stop], chain, plan.backend)
     if exposed and (x.requires_grad or chain.norm) and (kept := matcher.insulate(x)) is not x:
-        x, prepared = kept, prepare(chain, kept, None, state)
-    return run_prepared(chain, prepared, x, None, state, exchange)
+        return chain_op.run(call, Inputs(kept, None, *state))
+    return plan.run(inputs)
 
 
-def _run_known(layers: list[nn.Module], readers: list[Callable[[Any], Reading]], x: Any, private: bool) -> Any:
-    """Run layers that are all among the READERS and not intercepted, so that no other code runs between them."""
+def _run_known(layers: list[nn.Module], readers: list[table.Reader], x: Any, private: bool, observer: Observer) -> Any:
+    """Run layers that all have a reader and are not intercepted, so that no other code runs between them."""
     if len(layers) == 1 and observer is None:
         return layers[0](x)
-    settings, states = [], []
-    for layer, reader in zip(layers, readers):  # noqa: B905  # the keyword would double its cost
-        setting, state = reader(layer)
-        settings.append(setting)
-        states.append(state)
-    if torch.compiler.is_compiling():
-        parts = _divide(private, *settings)
-    else:
-        try:
-            parts = _divide_remembered(private, *settings)
-        except TypeError:  # a pool's size is a list
-            parts = _divide(private, *settings)
-    for part in parts:
+    if not torch.compiler.is_dynamo_compiling() and internals.saves_may_be_recomputed():
+        # A hook that came or went in between would divide the layers otherwise, and change what they save.
+        return _call_each(layers, x, "it is inside a non-reentrant checkpoint", observer)
+    runs: list[Any] = [read(layer) for read, layer in zip(readers, layers)]  # noqa: B905  # the keyword is slow
+    readings = [run if isinstance(run, str) else (run.steps, run.inplace) for run in runs]
+    for part in (_divide if torch.compiler.is_dynamo_compiling() else _divide_remembered)(private, *readings):
         if part.chain is not None and isinstance(x, Tensor):
-            x = _run_chain(layers, part, NO_NORM if part.norm is None else states[part.norm], x)
+            x = _run_chain(layers, part, NO_NORM if part.norm is None else runs[part.norm].state, x, observer)
         elif part.active or observer is not None:
-            x = _call_each(layers[part.start : part.stop], x, part.reason)
+            x = _call_each(layers[part.start : part.stop], x, part.reason, observer)
     return x
 
 
-def run_layers(layers: Iterable[nn.Module], x: Any) -> Any:
+def run_layers(layers: Iterable[nn.Module], x: Any, observer: Observer = None) -> Any:
     """What calling each layer in turn gives."""
-    if _all_calls_watched():
-        return _call_each(layers, x, "a global module hook is registered")
+    if internals.all_module_calls_are_watched():
+        return _call_each(layers, x, "a global module hook is registered", observer)
     known: list[nn.Module] = []  # layers that have yet to run on x
-    readers: list[Callable[[Any], Reading]] = []
+    readers: list[table.Reader] = []
     private = False  # whether only this loop holds x
     for layer in layers:
-        kind = stock_class(type(layer))
-        reader = READERS.get(kind)
+        reader = table.reader(type(layer))
         reason = _interception(layer) if reader is not None else None
         if reader is not None and reason is None:
             known.append(layer)
             readers.append(reader)
             continue
         if known:
-            x = _run_known(known, readers, x, private)
+            x = _run_known(known, readers, x, private, observer)
             known, readers = [], []
         if observer is not None and reason:
             observer([layer], None, reason)
         # Called from this frame: after a graph break, Dynamo would compile a helper anew for each layer, and give up.
-        private = kind in _PRODUCERS and not _interception(layer)
+        private = type(layer) in _PRODUCERS and not _interception(layer)
         x = layer(x)
-    return _run_known(known, readers, x, private) if known else x
+    return _run_known(known, readers, x, private, observer) if known else x
+
+
+# A fusing Sequential's. Unannotated like torch's, so that TorchScript infers the same types.
+def forward(self, input):  # noqa: ANN001, ANN201
+    if not torch.jit.is_scripting():
+        return run_layers(self, input)
+    for layer in self:
+        input = layer(input)
+    return input

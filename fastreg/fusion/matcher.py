@@ -1,127 +1,113 @@
-"""Decides which operations share a kernel. Each operation is a chain of one step, and `join` puts two together.
+"""Decides which operations share a kernel: steps do if they fill a chain's slots in order."""
 
-The readers here take a layer's settings or a call's arguments. They return the step, or why the chain has none like it.
-"""
-
-import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastreg.ops.chain import NO_NORM, Chain, NormState, norm_chain
-from fastreg_kernels.chain import POOL_STRIDE
-from fastreg_kernels.noise import MASKED
+from fastreg.ops.activations import ACTIVATIONS
+from fastreg.ops.chain import NO_NORM, Chain, NormState
+from fastreg.ops.dropout import Noise
 
 SHARED_INPUT = "it overwrites a tensor that other code may read"
 
-# The chain's slots in order, each with the fields that describe it.
-_SLOTS = (
-    ("pre", "pre_slope"),
-    ("norm", "momentum", "eps"),
-    ("residual",),
-    ("post", "post_slope"),
-    ("noise", "amount"),
-    ("window", "padding", "ceil_mode"),
-)
-_POOLS = ((2, 0), (3, 0), (3, 1))  # window and padding
+
+class Activation(NamedTuple):
+    kind: str
+    slope: float = 0.0
 
 
-class Step(NamedTuple):
-    """One or more consecutive operations on a tensor."""
+class Norm(NamedTuple):
+    statistics: str  # "batch" or "running"
+    momentum: float | None
+    eps: float
 
-    chain: Chain | None  # None if the tensor passes through, as in dropout in eval
-    inplace: bool = False  # whether the first operation overwrites its input
+
+class Add(NamedTuple):
+    kind: str = "add"
+
+
+class Pool(NamedTuple):
+    window: int
+    padding: int
+    ceil_mode: bool
+
+
+Step = Activation | Norm | Add | Noise | Pool
+
+
+def _place(step: Step, normed: bool) -> tuple[int, dict[str, Any]]:
+    """The step's slot, and the fields of a Chain that describe it there."""
+    if isinstance(step, Activation):
+        if normed:
+            return 3, {"post": step.kind, "post_slope": step.slope}
+        return 0, {"pre": step.kind, "pre_slope": step.slope}
+    if isinstance(step, Norm):
+        return 1, {"norm": step.statistics, "momentum": step.momentum, "eps": step.eps}
+    if isinstance(step, Add):  # without a norm, backward would keep more than torch does
+        return 2 if normed else -1, {"residual": True}
+    if isinstance(step, Noise):
+        return 4, {"noise": step.kind, "amount": step.amount}
+    if isinstance(step, Pool):
+        return 5, {"window": step.window, "padding": step.padding, "ceil_mode": step.ceil_mode}
+    raise TypeError(f"a chain has no step like {step!r}")
+
+
+def chain_of(steps: Sequence[Step]) -> Chain | None:
+    """None if there are no steps, or if a chain does not run in that order."""
+    fields: dict[str, Any] = {}
+    last = -1
+    for step in steps:
+        slot, described = _place(step, "norm" in fields)
+        if slot <= last:
+            return None
+        last = slot
+        fields.update(described)
+    return Chain(**fields) if fields else None
+
+
+def steps_of(chain: Chain) -> tuple[Step, ...]:
+    steps: tuple[Any, ...] = (
+        chain.pre and Activation(chain.pre, chain.pre_slope),
+        chain.norm and Norm(chain.norm, chain.momentum, chain.eps),
+        chain.residual and Add(),
+        chain.post and Activation(chain.post, chain.post_slope),
+        chain.noise and Noise(chain.noise, chain.amount),
+        chain.window and Pool(chain.window, chain.padding, chain.ceil_mode),
+    )
+    return tuple(filter(None, steps))
+
+
+class Run(NamedTuple):
+    """Consecutive steps on one tensor."""
+
+    steps: tuple[Step, ...]  # none if the tensor passes through, as in dropout in eval
+    inplace: bool = False  # whether the first overwrites its input
     state: NormState = NO_NORM
     residual: Any = None
 
 
-PASS = Step(None)
+PASS = Run(())
 
 
-def activation(kind: str, inplace: bool = False, slope: float = 0.0) -> Step:
-    return Step(Chain(kind, pre_slope=float(slope)), inplace)
-
-
-def gelu(approximate: str) -> Step | str:
-    if approximate not in ("none", "tanh"):
-        return f"there is no {approximate!r} approximation"
-    return activation("gelu" if approximate == "none" else "gelu_tanh")
-
-
-def hardtanh(low: float, high: float, inplace: bool) -> Step | str:
-    return activation("relu6", inplace) if low == 0 and high == 6 else "it clamps to a range other than [0, 6]"
-
-
-def noise(kind: str, amount: float, training: bool = True, inplace: bool = False) -> Step | str:
-    limit = math.inf if kind == "gaussian_noise" else 1
-    if not (0 <= amount <= limit if kind in MASKED else 0 <= amount < limit):
-        return "its rate is out of range"
-    return Step(Chain(noise=kind, amount=float(amount)), inplace) if training and amount else PASS
-
-
-def norm(statistics: str, momentum: float | None, eps: float) -> Step:
-    return Step(norm_chain(statistics, momentum, eps))
-
-
-def _side(size: Any) -> int | None:
-    """The one number that a square size stands for."""
-    if isinstance(size, tuple | list):
-        size = size[0] if len(size) in (1, 2) and size[0] == size[-1] else None
-    return size if type(size) is int else None
-
-
-def max_pool(window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, indices: bool) -> Step | str:
-    if indices:
-        return "it returns indices"
-    shape = (_side(window), _side(padding))
-    if shape not in _POOLS or _side(stride or window) != POOL_STRIDE or _side(dilation) != 1:
-        return "only undilated 2x2 and 3x3 pools of stride 2 are fused"
-    return Step(Chain(window=shape[0], padding=shape[1], ceil_mode=bool(ceil_mode)))  # type: ignore[arg-type]
-
-
-def _filled(chain: Chain) -> list[int]:
-    return [slot for slot, fields in enumerate(_SLOTS) if getattr(chain, fields[0])]
-
-
-def _edited(chain: Chain, changes: dict[str, Any]) -> Chain:
-    """`_replace`, whose result Dynamo in torch 2.11 cannot pass on."""
-    values: list[Any] = [changes.get(field, chain[index]) for index, field in enumerate(Chain._fields)]
-    return Chain(*values)
-
-
-def _join_chains(head: Chain, tail: Chain) -> Chain | None:
-    if tail.residual and not tail.norm and not head.norm:
-        return None  # without a norm, backward would keep more than torch does
-    if tail.pre and head.norm and not tail.norm:
-        tail = _edited(tail, {"pre": "", "pre_slope": 0.0, "post": tail.pre, "post_slope": tail.pre_slope})
-    slots = _filled(tail)
-    if _filled(head)[-1] >= slots[0]:
-        return None
-    return _edited(head, {field: getattr(tail, field) for slot in slots for field in _SLOTS[slot]})
-
-
-def may_lead(step: Step, private: bool) -> bool:
+def may_lead(run: Run, private: bool) -> bool:
     """Whether a chain may start here. A chain never writes its input, so an in-place first step needs an input that
     is `private`: one that no other code can read."""
-    return step.chain is not None and (private or not step.inplace)
+    return len(run.steps) > 0 and (private or not run.inplace)
 
 
-def join(head: Step, tail: Step) -> Step | None:
+def join(head: Run, tail: Run) -> Run | None:
     """`head`, which may lead, and then `tail` as one chain, or None if a chain does not run in that order."""
-    if tail.chain is None:
-        return head
-    assert head.chain is not None
-    chain = _join_chains(head.chain, tail.chain)
-    if chain is None:
+    if chain_of(head.steps + tail.steps) is None:
         return None
-    state = tail.state if tail.chain.norm else head.state
-    return Step(chain, head.inplace, state, tail.residual if tail.chain.residual else head.residual)
+    state = tail.state if any(isinstance(step, Norm) for step in tail.steps) else head.state
+    return Run(head.steps + tail.steps, head.inplace, state, head.residual if tail.residual is None else tail.residual)
 
 
 def keeps_input(chain: Chain) -> bool:
     """Whether backward reads the chain's input where torch's would not: ReLU keeps its output, and dropout a mask."""
-    return (chain.pre == "relu" or not (chain.pre or chain.norm)) and not chain.winners_suffice()
+    return (ACTIVATIONS[chain.pre].keeps_output if chain.pre else not chain.norm) and not chain.winners_suffice()
 
 
 def insulate(tensor: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch.fx import Proxy
 from torch.nn import Module
 
 from fastreg.nn import functional as F
-from fastreg.ops.dispatch import exporting
 from fastreg.ops.penalty import check_coefficients
+from fastreg.torch_internals import exporting
 
 _MODULE_CALL = Module.__call__.__code__
 _serial_numbers = itertools.count()

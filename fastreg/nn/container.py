@@ -1,24 +1,15 @@
 """Sequential."""
 
-# mypy: allow-untyped-defs
-# ruff: noqa: ANN001, ANN201
-
 import torch
 
-from fastreg.fusion.layers import run_layers
+from fastreg.fusion import layers
 from fastreg.nn.standin import StandInType
 
 
 class Sequential(torch.nn.Sequential, metaclass=StandInType):
     """torch.nn.Sequential that runs activation, BatchNorm, dropout or noise, and max pool layers as one kernel."""
 
-    # Unannotated like torch's, so that TorchScript infers the same types.
-    def forward(self, input):
-        if not torch.jit.is_scripting():
-            return run_layers(self, input)
-        for layer in self:
-            input = layer(input)
-        return input
+    forward = layers.forward
 
     # Torch's operators always build its own class.
     def __add__(self, other: torch.nn.Sequential) -> "Sequential":

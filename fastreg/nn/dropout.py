@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from fastreg.fusion import table
+from fastreg.fusion.matcher import Run
 from fastreg.nn import functional as F
 from fastreg.nn.capture import StandIn, while_training
 
@@ -29,6 +31,9 @@ class Dropout(StandIn, torch.nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)
 
+    def _run(self) -> Run | str:
+        return table.noise("dropout", self.p, self.training, self.inplace)
+
 
 class GaussianNoise(_Noise):
     """Adds N(0, std^2) noise in training."""
@@ -41,6 +46,9 @@ class GaussianNoise(_Noise):
     def _perturb(self, input: Tensor, training: bool) -> Tensor:
         return F.gaussian_noise(input, float(self.std), training)
 
+    def _run(self) -> Run | str:
+        return table.noise("gaussian_noise", self.std, self.training)
+
     def extra_repr(self) -> str:
         return f"std={self.std}"
 
@@ -50,6 +58,9 @@ class AlphaDropout(StandIn, torch.nn.AlphaDropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.alpha_dropout(input, self.p, self.training)
+
+    def _run(self) -> Run | str:
+        return table.noise("alpha_dropout", self.p, self.training)
 
 
 class FeatureAlphaDropout(StandIn, torch.nn.FeatureAlphaDropout):
@@ -90,6 +101,9 @@ class GaussianDropout(_Noise):
 
     def _perturb(self, input: Tensor, training: bool) -> Tensor:
         return F.gaussian_dropout(input, float(self.p), training)
+
+    def _run(self) -> Run | str:
+        return table.noise("gaussian_dropout", self.p, self.training)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

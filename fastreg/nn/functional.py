@@ -12,7 +12,7 @@ from torch.nn.functional import *  # noqa: F403
 
 from fastreg.nn import plain
 from fastreg.nn.capture import captured_as
-from fastreg.ops.chain import NormState, norm_chain, run_chain
+from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
 from fastreg.ops.penalty import check_coefficients, penalty
@@ -122,7 +122,7 @@ def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True
         raise ValueError(f"drop_block2d expects a 4D input (N, C, H, W), but got a {input.dim()}D one")
     if not (training and p and input.numel()):
         return input
-    return drop_blocks(input, float(p), min(int(block_size), input.shape[2], input.shape[3]))
+    return drop_blocks(input, float(p), int(block_size))
 
 
 @captured_as(plain.activity_penalty)
@@ -153,5 +153,5 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel, by the batch's statistics in training (Ioffe and Szegedy 2015)."""
-    chain = norm_chain("batch" if training else "running", float(momentum), float(eps))
+    chain = Chain(norm="batch" if training else "running", momentum=float(momentum), eps=float(eps))
     return run_chain(chain, input, None, NormState(weight, bias, running_mean, running_var))

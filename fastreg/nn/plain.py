@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from fastreg.ops.dropout import reference
-from fastreg.ops.masking import blocks_reference
+from fastreg.ops.dropout import torch_noise
+from fastreg.ops.masking import torch_blocks
 
 
 def gaussian_noise(input: Tensor, std: float, training: bool = True) -> Tensor:
-    return reference(input, "gaussian_noise", std) if training and std != 0 else input
+    return torch_noise(input, "gaussian_noise", std) if training and std != 0 else input
 
 
 def gaussian_dropout(input: Tensor, p: float, training: bool = True) -> Tensor:
-    return reference(input, "gaussian_dropout", p) if training and p != 0 else input
+    return torch_noise(input, "gaussian_dropout", p) if training and p != 0 else input
 
 
 def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
@@ -23,7 +23,7 @@ def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True
     if not training or p == 0:
         return input
     fitting = input[:, :, :block_size].size(2)  # a slice's length is a minimum
-    return blocks_reference(input, p, input[:, :, :, :fitting].size(3))
+    return torch_blocks(input, p, input[:, :, :, :fitting].size(3))
 
 
 def activity_penalty(input: Tensor, l1: float = 0.0, l2: float = 0.0) -> Tensor:

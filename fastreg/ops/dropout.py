@@ -1,131 +1,114 @@
 """Elementwise dropout and noise. Backward regenerates the random numbers from the seed, so no mask is stored."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastreg.ops import dispatch, elementwise
-from fastreg.ops.elementwise import Launcher
-from fastreg.ops.layout import dense_strides
-from fastreg.ops.memo import remembered
-from fastreg_kernels.noise import MASKED, terms
-
-_TINY = 1024  # elements
-_COMPILED_BYTES = 32 << 10
+from fastreg import torch_internals as internals
+from fastreg.ops import library, route
+from fastreg.ops.call import SEED, Call, Spec
+from fastreg.ops.launcher import empty
+from fastreg.ops.op import Launch, Op
+from fastreg_kernels.noise import terms
 
 
-def reference(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
-    """The same distribution in plain torch, from torch's own random numbers. TorchScript compiles it."""
+class Noise(NamedTuple):
+    """One of `fastreg_kernels.noise`'s perturbations."""
+
+    kind: str
+    amount: float
+    axes: int = 0  # if not 0, there is one decision for each index into this many first axes
+    linear: bool = False  # leaves out alpha dropout's shifts, which gives its gradient
+
+    def kernel_kind(self) -> str:
+        return "dropout" if self.linear and self.kind == "alpha_dropout" else self.kind
+
+
+class Noised(NamedTuple):
+    x: Tensor
+    seed: Tensor | None = None
+
+
+class Output(NamedTuple):
+    y: Tensor
+
+
+def torch_noise(x: Tensor, kind: str, amount: float) -> Tensor:
+    """The same distribution from torch's own random numbers. TorchScript compiles it."""
     if kind == "dropout":
-        return F.dropout(x, amount, True, inplace)
+        return F.dropout(x, amount, True)
     if kind == "alpha_dropout":
-        return F.alpha_dropout(x, amount, True, inplace)
+        return F.alpha_dropout(x, amount, True)
     if kind == "gaussian_noise":
-        noise = torch.randn_like(x)
-        return x.add_(noise, alpha=amount) if inplace else torch.add(x, noise, alpha=amount)
-    factors = torch.randn_like(x).mul_(math.sqrt(amount / (1 - amount))).add_(1)
-    return x.mul_(factors) if inplace else x * factors
+        return torch.add(x, torch.randn_like(x), alpha=amount)
+    return x * torch.randn_like(x).mul_(math.sqrt(amount / (1 - amount))).add_(1)
 
 
-def _launcher(strides: Sequence[int], kind: str, amount: float, linear: bool, backend: str, x: Tensor) -> Launcher:
-    """`linear` leaves out alpha dropout's shifts, which gives its gradient."""
-    kernel_kind = "dropout" if linear and kind == "alpha_dropout" else kind
-    prepare = functools.partial(dispatch.kernels(backend, "dropout").prepare, kernel_kind, terms(kind, amount))
-    return Launcher(backend, x, strides, prepare)
+class Perturb(Op):
+    name, Settings, Inputs, Outputs, overwrites = "perturb", Noise, Noised, Output, True
+
+    def expects(self, call: Call, t: Noised) -> Any:
+        return call.like(t.x.dtype), SEED
+
+    def outputs(self, call: Call, t: Noised) -> Any:
+        return (call.like(t.x.dtype),)
+
+    def prepare(self, call: Call, like: Noised, out: Output) -> Launch:
+        noise = call.settings
+        launch = route.kernels(call.backend, "dropout").prepare(noise.kernel_kind(), terms(*noise[:2]), like.x)
+        return lambda t, out: launch(t.x, out.y, t.seed)
+
+    def preferred(self, call: Call, t: Noised) -> route.Route | None:
+        return route.for_noise(t.x)
+
+    def reference(self, call: Call, t: Noised) -> Tensor:
+        if call.backend == "torch":
+            return torch_noise(t.x, call.settings.kind, call.settings.amount)
+        wide = torch.promote_types(t.x.dtype, torch.float32)
+        return applied(call.settings, t.x, call.backend, call.like(wide), self.seed(t)).to(t.x.dtype)
+
+    def saves(self, call: Call) -> Sequence[str]:
+        return ("seed",)
+
+    def backward(self, call: Call, grad: Tensor, seed: Tensor) -> Noised:
+        kind, amount, axes, _ = call.settings
+        if kind == "gaussian_noise":
+            return Noised(grad)
+        return Noised(self.run(call.but(Noise(kind, amount, axes, True)), Noised(grad, seed)))
 
 
-def _run(x: Tensor, strides: Sequence[int], seed: Tensor, *settings: Any) -> Tensor:
-    return remembered(_launcher, (tuple(strides), *settings), (x,)).run(x, False, seed)
+perturb_op = Perturb()
 
 
-def gradient(grad: Tensor, seed: Tensor, settings: tuple) -> Tensor:
-    """`settings` are a linear `_launcher`'s, with the output's strides: they place each element in the stream."""
-    return grad if settings[1] == "gaussian_noise" else elementwise.gradient(_OP, grad, (seed,), settings)
+@perturb_op.registered.register_vmap
+def _for_each_seed(info: Any, dims: tuple, x: Tensor, seed: Tensor, *call: Any) -> tuple[Tensor, int]:
+    pairs = ([t] * info.batch_size if dim is None else t.unbind(dim) for t, dim in zip((x, seed), dims, strict=False))
+    return torch.stack([perturb_op.registered(*pair, *call) for pair in zip(*pairs, strict=True)]), 0
 
 
-class Perturb(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, call: tuple) -> Tensor:
-        launcher, overwrite, (seed,), settings = call
-        ctx.call = (seed, settings)
-        if overwrite:
-            ctx.mark_dirty(x)
-        return launcher.run(x, overwrite, seed)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return gradient(grad, *ctx.call), None
+def drawn(noise: Noise, value: float, backend: str, like: Spec, seed: Tensor) -> Tensor:
+    """The kernel's perturbation of a constant: its random numbers, for torch to work with."""
+    call = Call(noise, backend, tuple(like.shape), tuple(like.strides or ()))
+    inputs = Noised(empty(like, seed.device).fill_(value), seed)
+    if internals.transforms_are_active():
+        return library.run(perturb_op, call, inputs)
+    return perturb_op.run(call, inputs)
 
 
-perturb_op = torch.library.custom_op(
-    "fastreg::perturb",
-    _run,
-    mutates_args=(),
-    schema="(Tensor x, SymInt[] strides, Tensor seed, str kind, float amount, bool linear, str backend) -> Tensor",
-)
-perturb_op.register_fake(elementwise.allocate)
-
-
-def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, ctx.strides, seed, ctx.kind, ctx.amount, _, ctx.backend = inputs
-    ctx.save_for_backward(seed)
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.kind != "gaussian_noise":
-        grad = perturb_op(grad, ctx.strides, *ctx.saved_tensors, ctx.kind, ctx.amount, True, ctx.backend)
-    return grad, *[None] * 6
-
-
-perturb_op.register_autograd(_differentiate, setup_context=_save)
-_OP = elementwise.Op(_launcher, Perturb, perturb_op)
-
-
-def is_tiny(x: Tensor) -> bool:
-    """Whether "auto" has the kernel only draw, and torch multiply or add: its backward costs less than a Function's.
-
-    Halves are left out, as they would round the factors.
-    """
-    if dispatch.requested != "auto" or torch.compiler.is_compiling() or not (x.is_cpu and x.itemsize >= 4):
-        return False
-    return x.requires_grad and torch.is_grad_enabled() and x.numel() <= _TINY
-
-
-def _select(x: Tensor) -> str:
-    backend = dispatch.select(x)
-    return "torch" if dispatch.launch_bound(x) else backend
-
-
-def factor_drawer(neutral: Tensor, kind: str, amount: float, backend: str) -> Callable[[], Tensor]:
-    """A function that perturbs these dense ones or zeros afresh at each call."""
-    launcher = _launcher(neutral.stride(), kind, amount, False, backend, neutral)
-    return lambda: launcher.run(neutral, False, dispatch.draw_seed(neutral))
-
-
-def _decide(kind: str, amount: float, inplace: bool, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """What perturbs tensors like x."""
-    if (backend := _select(x)) == "torch":
-        return lambda x: reference(x, kind, amount, inplace)
-    strides = dense_strides(x)
-    if is_tiny(x) and not inplace and kind != "alpha_dropout":
-        combine, identity = (torch.add, 0) if kind == "gaussian_noise" else (torch.mul, 1)
-        draw = factor_drawer(torch.full_like(x, identity), kind, amount, backend)
-        return lambda x: combine(x, draw())
-    launcher, settings = _launcher(strides, kind, amount, False, backend, x), (strides, kind, amount, True, backend)
-    return lambda x: elementwise.run(Perturb, launcher, x, inplace, (dispatch.draw_seed(x),), settings)
+def applied(noise: Noise, x: Tensor, backend: str, like: Spec, seed: Tensor) -> Tensor:
+    """x perturbed in torch's ops, by the kernel's numbers for a tensor `like` that broadcasts to it."""
+    kind, amount, _, linear = noise
+    if kind != "gaussian_noise":
+        x = x * drawn(Noise(kind, amount, 0, True), 1, backend, like, seed)
+    if kind == "gaussian_noise" or (kind == "alpha_dropout" and not linear):
+        x = x + drawn(Noise(kind, amount), 0, backend, like, seed)
+    return x
 
 
 def perturb(x: Tensor, kind: str, amount: float, inplace: bool = False) -> Tensor:
-    """Apply one of `fastreg_kernels.noise`'s perturbations. The caller has checked `amount`."""
-    if not torch.compiler.is_compiling():
-        return remembered(_decide, (kind, amount, inplace), (x,))(x)
-    if (backend := _select(x)) == "torch" or (kind in MASKED and dispatch.compiler_is_faster(x, _COMPILED_BYTES)):
-        return reference(x, kind, amount, inplace)
-    seed = dispatch.draw_seed(x)
-    y = perturb_op(x, dense_strides(x), seed, kind, amount, False, backend)
-    return x.copy_(y) if inplace else y
+    """The caller has checked `amount`."""
+    return perturb_op(Noise(kind, amount), Noised(x), inplace)

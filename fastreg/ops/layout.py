@@ -1,33 +1,76 @@
 """Memory layouts: kernels work on dense tensors, laid out as torch would lay out the result."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from fastreg.torch_internals import transforms_are_active
+from fastreg_kernels.masking import Sharing
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def memory_format(x: Tensor) -> torch.memory_format:
-    """Channels last if x's strides rise in the order C, W, H, (D,) N, as a slice's still do; else contiguous."""
+    """Channels last if x is so, or if its strides rise in the order C, W, H, (D,) N, as a slice's still do."""
     rank = x.dim()
     if rank not in _CHANNELS_LAST:
         return torch.contiguous_format
-    strides = x.stride()
+    sizes, strides, order = x.shape, x.stride(), (1, *range(rank - 1, 1, -1), 0)
+    if same_order(sizes, strides, strides_for(sizes, True)) and not same_order(sizes, strides, strides_for(sizes)):
+        return _CHANNELS_LAST[rank]
     extent = strides[1]
-    if extent > strides[-1] or extent == 0:
-        return torch.contiguous_format
-    sizes = x.shape
-    for dim in (1, *range(rank - 1, 1, -1), 0):
-        if strides[dim] < extent or (dim == 0 and extent == strides[1]):
+    for dim in order:
+        if extent == 0 or strides[dim] < extent or (dim == 0 and extent == strides[1]):
             return torch.contiguous_format
         extent = strides[dim] * sizes[dim]
     return _CHANNELS_LAST[rank]
 
 
-def is_standard(x: Tensor) -> bool:
-    """Whether x is dense and either contiguous or channels last."""
-    return x.is_contiguous() or x.is_contiguous(memory_format=memory_format(x))
+def strides_for(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
+    strides, extent = [0] * len(shape), 1
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0) if channels_last else reversed(range(len(shape))):
+        strides[dim], extent = extent, extent * shape[dim]
+    return tuple(strides)
+
+
+def standard_strides(x: Tensor) -> tuple[int, ...]:
+    """Dense strides in x's memory format."""
+    return strides_for(x.shape, memory_format(x) != torch.contiguous_format)
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Which of the two `standard_strides` these are."""
+    return len(shape) in _CHANNELS_LAST and strides[1] == 1 and tuple(strides) == strides_for(shape, True)
 
 
 def dense_strides(x: Tensor) -> tuple[int, ...]:
     """The strides of an elementwise result of x: x's own if it is dense."""
+    if transforms_are_active():  # a batched tensor's strides step over its hidden axis
+        x = torch.empty_strided(x.shape, x.stride(), device="meta")
     return x.stride() if x.is_contiguous() else torch.empty_like(x, device="meta").stride()
+
+
+def same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    """Whether both place each element alike. The stride of an axis of one element says nothing."""
+    return all(a == b or size == 1 for size, a, b in zip(shape, strides, others, strict=True))
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != extent:
+            return 0 in shape
+        extent *= size
+    return True
+
+
+def sharing(shape: Sequence[int], strides: Sequence[int], axes: int) -> Sharing | None:
+    """How a dense tensor shares a decision for each index into its first axes. None unless the others, which share
+    it, are neighbours in memory."""
+    shared = [(stride, size) for stride, size in zip(strides[axes:], shape[axes:], strict=True) if size > 1]
+    if not shared:
+        return Sharing(1, math.prod(shape))
+    repeat, inner = math.prod(shape[axes:]), min(shared)[0]
+    return Sharing(repeat, inner) if math.prod(max(shared)) == repeat * inner else None

@@ -1,8 +1,4 @@
-"""Remembers what was decided about a call, so that the next one like it skips the checks and the planning.
-
-Tensors are alike if Dynamo's guards say so. In one call they compare type, dtype, device, shape, strides,
-`requires_grad` and dispatch keys, which tell sparse, batched and lazily negated tensors apart.
-"""
+"""Remembers what was decided about a call, so that the next one like it skips the checks and the planning."""
 
 import functools
 import operator
@@ -11,38 +7,50 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
-from fastreg.ops import dispatch
+from fastreg import torch_internals as internals
+from fastreg.ops import route
+from fastreg.ops.call import flat
 
 Decision = TypeVar("Decision")
 Guard = Callable[[Sequence[Any]], bool]
 
 _KEYS, _VARIANTS = 2048, 32  # bounds for programs whose shapes or rates never repeat
 _SEEN: tuple[Guard, Any] = (lambda tensors: False, None)
-_data_ptr, _is_grad_enabled = Tensor.data_ptr, torch.is_grad_enabled
+_storage, _offset, _nbytes = Tensor.untyped_storage, Tensor.storage_offset, torch.UntypedStorage.nbytes
+
+
+def extent(tensor: Tensor) -> int:
+    """How many elements of its storage lie between the tensor's first and its last."""
+    steps = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return 1 + sum(steps) if tensor.numel() else -tensor.storage_offset()
 
 
 def _alike(*tensors: Tensor) -> Callable[..., bool]:
     if len({id(tensor) for tensor in tensors}) == len(tensors):
-        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[call-arg]
-    guards = [_alike(tensor) for tensor in tensors]  # one guard refuses a tensor that it gets twice
+        return internals.alike(*tensors)
+    guards = [internals.alike(tensor) for tensor in tensors]
     return lambda *others: all(guard(other) for guard, other in zip(guards, others, strict=True))
 
 
 def _guard(tensors: Sequence[Tensor | None]) -> Guard:
-    """Tests for tensors like these, with the same Nones and with memory: a freed shard keeps its shape."""
+    """Tests for tensors like these, with the same Nones and with all their memory: a freed shard keeps its shape."""
     present = [index for index, tensor in enumerate(tensors) if tensor is not None]
     absent = [index for index, tensor in enumerate(tensors) if tensor is None]
     pick = operator.itemgetter(*present) if len(present) > 1 else operator.itemgetter(slice(1))
-    alike = _alike(*pick(tensors))
+    alike, sizes = _alike(*pick(tensors)), [(extent(tensor), tensor.itemsize) for tensor in pick(tensors)]
 
     def guard(others: Sequence[Any]) -> bool:
         for index in absent:
             if others[index] is not None:
                 return False
         others = pick(others)
-        return alike(*others) and all(map(_data_ptr, others))
+        if not alike(*others):
+            return False
+        for tensor, (elements, itemsize) in zip(others, sizes):  # noqa: B905, SIM110  # either would double the cost
+            if (_offset(tensor) + elements) * itemsize > _nbytes(_storage(tensor)):
+                return False
+        return True
 
     return guard
 
@@ -55,20 +63,22 @@ def _variants(*key: Any) -> list[tuple[Guard, Any]]:
 forget = _variants.cache_clear  # for tests that replace a part of what decides
 
 
-def remembered(decide: Callable[..., Decision], settings: tuple, tensors: Sequence[Any]) -> Decision:
-    """`decide(*settings, *tensors)`, which may depend on neither the tensors' values nor their addresses, and may not
-    keep them. It always gets as many, and the first is never None. Not for code that Dynamo traces."""
+def remembered(decide: Callable[[Any, Any], Decision], call: Any, inputs: Sequence[Any]) -> Decision:
+    """`decide(call, inputs)`, which may depend on neither the tensors' values nor their addresses, and may not keep
+    them. The first tensor is never None."""
+    if route.intercepted():
+        return decide(call, inputs)
+    tensors = flat(inputs)
     try:
-        variants = _variants(decide, settings, dispatch.requested, _is_grad_enabled(), tensors[0].shape)
+        variants = _variants(decide, call, torch.is_grad_enabled(), tensors[0].shape, len(tensors))
     except (AttributeError, RuntimeError, TypeError):  # not a tensor, a nested one, or of a symbolic size
-        return decide(*settings, *tensors)
-    if not dispatch.intercepted():
-        for guard, decision in variants:
-            if guard(tensors):
-                return decision
-    decision = decide(*settings, *tensors)
+        return decide(call, inputs)
+    for guard, decision in variants:
+        if guard(tensors):
+            return decision
+    decision = decide(call, inputs)
     if not variants:  # a shape may never come again, so it is remembered from its second call
         variants.append(_SEEN)
-    elif not dispatch.opaque(*tensors) and (guard := _guard(tensors))(tensors):
+    elif not route.unreadable([t for t in tensors if t is not None]) and (guard := _guard(tensors))(tensors):
         variants[:] = [(guard, decision), *variants[: _VARIANTS - 1]]
     return decision

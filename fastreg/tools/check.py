@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastreg.augment.stages import Images, plan_stages
-from fastreg.ops import dispatch
+from fastreg.ops import route
 from fastreg.ops.augment import reference as augment_reference
+from fastreg.ops.draws import draw_seed
 from fastreg.tools import machine, stream
 from fastreg.tools.catalogue import CATALOGUE, Case
 from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, library
@@ -40,7 +41,7 @@ def limit(case: Case) -> float:
 def _exact_library(like: Tensor) -> Library:
     """Stock's layers, and random ones with the numbers that fastreg's draw for this input under _SEED."""
     torch.manual_seed(_SEED)
-    seed = int(dispatch.draw_seed(like))
+    seed = int(draw_seed(like.device))
 
     def noise(name: str, *settings: Any) -> Module:
         return Call(lambda x: stream.NOISES[name].apply(seed, like.stride(), x, *settings))
@@ -48,13 +49,14 @@ def _exact_library(like: Tensor) -> Library:
     def augment(*args: Any, **options: Any) -> Module:
         uniforms = (stream.words(seed, len(like) * DRAWS) >> 8).view(-1, DRAWS).double() / 2**24
         stage = plan_stages(FASTREG.ImageAugment(*args, **options), Images.like(like.cpu()), True).main
-        return Call(lambda x: augment_reference.augment(stage.plan, stage.table, x, None, None, uniforms, stage.size))
+        table, size = torch.tensor(stage.table), (stage.height, stage.width)
+        return Call(lambda x: augment_reference.augment(stage.plan, table, x, None, None, uniforms, size))
 
     def mixer(name: str, *settings: Any) -> Callable[..., Any]:
         """Mixing an identity matrix in plain torch shows each image's weight in each pixel."""
         eye = torch.eye(len(like), device=like.device)
         torch.manual_seed(_SEED)
-        with dispatch.backend("torch"):
+        with route.backend("torch"):
             mixed = getattr(FASTREG, name)(*settings)(eye[..., None, None].repeat(1, 1, *like.shape[2:]), eye)
         weights, targets = (tensor.cpu().double() for tensor in mixed)
         return lambda x, _: (torch.einsum("nmhw,mchw->nchw", weights, x), targets)
@@ -114,11 +116,11 @@ def run(arguments: argparse.Namespace) -> int:
     print(*map(" ".join, machine.versions().items()), platform.platform(terse=True), platform.machine(), sep=", ")
     results = []
     for device in map(torch.device, arguments.device):
-        backend, reason = dispatch.route(torch.empty(0, device=device))
+        backend, reason = route.for_device(route.requested, device)
         model = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
         print(f"{device} ({model}): {backend}" + (f", as {reason}; no kernel to check" if reason else ""), flush=True)
         if not reason:
-            with dispatch.backend(backend):
+            with route.backend(backend):
                 chosen = [name for name in names if device.type == "cpu" or not CHECKS[name].entry.cpu_only]
                 results += [_passes(name, device) for name in chosen]
     print(f"{sum(results)} of {len(results)} checks passed")

@@ -15,10 +15,10 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fastreg.fusion.convert import convert, revert
-from fastreg.fusion.sandbox import call_on_copies, compile_apart, is_compiled, sandbox, unwrapped
 from fastreg.nn import functional
-from fastreg.ops.dispatch import backend
+from fastreg.ops.route import backend
+from fastreg.tools.convert import convert, revert
+from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox, unwrapped
 from fastreg.tools.timing import saved_bytes, time_interleaved
 
 Tensors = Sequence[Tensor]

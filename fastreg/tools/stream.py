@@ -1,28 +1,22 @@
-"""The random stream of `fastreg_kernels.noise` in NumPy, and what each random layer makes of it."""
+"""The random stream of `fastreg_kernels.noise` in plain torch, and what each random layer makes of it."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastreg_kernels.noise import GAUSSIAN, PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS, terms
+from fastreg.ops.augment.reference import philox
+from fastreg_kernels.noise import GAUSSIAN, terms
 
 _LOW = 2**32 - 1
 
 
 def words(seed: int, count: int) -> Tensor:
     """The stream's first 32-bit words, as int64."""
-    blocks: np.ndarray = np.arange(-(-count // 4), dtype=np.uint64)
-    a, b, c, d = blocks & _LOW, blocks >> 32, 0 * blocks, 0 * blocks
-    for step in range(PHILOX_ROUNDS):
-        first, second = a * PHILOX_MULTIPLIERS[0], c * PHILOX_MULTIPLIERS[1]
-        keys = (seed + step * PHILOX_KEY_STEPS[0]) & _LOW, ((seed >> 32) + step * PHILOX_KEY_STEPS[1]) & _LOW
-        a, b, c, d = second >> 32 ^ b ^ keys[0], second & _LOW, first >> 32 ^ d ^ keys[1], first & _LOW
-    return torch.from_numpy(np.stack((a, b, c, d), 1).astype(np.int64)).flatten()[:count]
+    return philox(torch.tensor(seed), torch.arange(-(-count // 4))).flatten()[:count]
 
 
 def kept(seed: int, count: int, threshold: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
-from fastreg.fusion.sandbox import unwrapped
+from fastreg.tools.sandbox import unwrapped
 
 _FORMAT_VERSION = 1
 

@@ -15,6 +15,7 @@ kept[n]. Without `centres` it blends them by shares[n]; a share of 1 copies. Wit
 x and y are dense in one layout. The rest are contiguous, and float64 if x is, or else float32.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -84,3 +85,23 @@ def build_table(draws: Mapping[int, Distribution], constants: Mapping[int, float
             table[draw], table[COUNTS + draw] = len(table), len(distribution)
             table.extend(distribution)
     return table
+
+
+def fault(plan: Plan, table: Sequence[float], source: Sequence[int], size: Sequence[int]) -> str | None:
+    """Why the kernels might leave their memory with these settings, on [C, H, W] images and an output of this size."""
+    if len(table) < CHOICES or not 0 <= plan.fill < len(FILL_MODES) or not 0 <= table[SLACK] < 0.25:
+        return "the table or the fill mode is malformed"
+    if not all(0 < side <= 2**17 for side in (*plan[2:], *size)) or source[0] * math.prod(size) > MAX_EXTENT:
+        return "a size is out of range"
+    if not plan.steps & WARP and tuple(source[1:]) != tuple(size):
+        return "the size changes without a warp"
+    if plan.steps & SATURATE and source[0] != 3:
+        return "saturation needs three channels"
+    for draw in range(DRAWS):
+        low, span, count = table[draw], table[SPANS + draw], table[COUNTS + draw]
+        if count != 0 and not (CHOICES <= low < low + count <= len(table) < 2**23):
+            return "a list of choices lies outside the table"
+        values = table[int(low) : math.ceil(low + count)] if count else (low, low + span)
+        if draw <= CROP_Y and not all(abs(value) <= 2**31 for value in values):
+            return "a geometric draw is out of range"
+    return None

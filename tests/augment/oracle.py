@@ -3,8 +3,8 @@
 import torch
 
 from fastreg.augment.stages import Images, plan_stages
-from fastreg.ops import dispatch
 from fastreg.ops.augment import reference
+from fastreg.ops.draws import draw_seed
 from fastreg.ops.layout import memory_format
 from fastreg_kernels.augment import BILINEAR, DRAW_BLOCKS, DRAWS
 from fastreg_kernels.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
@@ -48,12 +48,14 @@ def check(augment, x, indices=None):
     """Runs the module on the selected backend, compares it with float64 and returns its output."""
     batch = (x if indices is None else x[indices]).cpu()
     with torch.random.fork_rng():
-        seed = int(dispatch.draw_seed(x))
+        seed = int(draw_seed(x.device))
     words = torch.tensor([_philox(seed, block) for block in range(len(batch) * DRAW_BLOCKS)])
     uniforms = (words >> 8).view(-1, DRAWS).double() / 2**24
     stages = plan_stages(augment, Images.like(batch), augment.training)
     main = stages.main
-    expected = reference.augment(main.plan, main.table, batch, stages.mean, stages.std, uniforms, main.size)
+    expected = reference.augment(
+        main.plan, torch.tensor(main.table), batch, stages.mean, stages.std, uniforms, (main.height, main.width)
+    )
     y = augment(x, indices)
     assert y.dtype == stages.dtype and y.is_contiguous(memory_format=memory_format(x))
     # A float32 position is off in proportion to its size, shifts included, and these images have steep edges.

@@ -140,7 +140,7 @@ def test_gradients_and_float64_take_the_reference():
     with torch.inference_mode():
         augment(x)
     assert torch.autograd.gradcheck(lambda x: torch.manual_seed(0) and augment(x), x, fast_mode=True)
-    for bad, reason in [(x.float(), "need a gradient"), (x.detach(), "float64")]:
+    for bad, reason in [(x.float(), "a gradient is needed"), (x.detach(), "float64")]:
         with fastreg.backend("numba"), pytest.raises(fastreg.BackendError, match=reason):
             augment(bad)
 
@@ -201,8 +201,7 @@ def test_compile():
     def step(x, indices):
         return mix(augment(x, indices), indices)
 
-    # Older versions of torch cannot trace a gamma sampler with symbolic sizes.
-    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=torch.__version__ >= "2.14")
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
     with fastreg.backend("numba"):
         with torch.random.fork_rng():
             expected = step(x, indices)

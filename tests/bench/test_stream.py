@@ -7,7 +7,7 @@ import torch
 
 import fastreg.nn.functional as F
 from benchmarks.native import build
-from fastreg.ops import dispatch
+from fastreg.ops.draws import draw_seed
 
 # From the known-answer tests of Random123 (D. E. Shaw Research): counter, key, result.
 PUBLISHED = [
@@ -33,7 +33,7 @@ def count(backend):
 
 def next_seed(x):
     with torch.random.fork_rng():
-        return ctypes.c_uint64(int(dispatch.draw_seed(x)))
+        return ctypes.c_uint64(int(draw_seed(x.device)))
 
 
 def span(tensor):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastreg
 from fastreg import nn
-from fastreg.ops.chain.launch import ForwardLauncher
+from fastreg.ops.launcher import Launcher
 from tests.compat.subjects import assert_close, maps, norm, ramp
 
 BACKENDS = [("numba", "numba"), ("numba", "torch"), ("torch", "torch")]
@@ -53,7 +53,7 @@ def check(model, stock, x, sizes, backends=("numba", "numba"), call=None):
         fastreg.backend(backends[dist.get_rank()]),
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
-        mock.patch.object(ForwardLauncher, "run", autospec=True, side_effect=ForwardLauncher.run) as launch,
+        mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launch,
     ):
         y = (call or model)(share)
         forward, launches = gather.call_count + reduce.call_count, launch.call_count

@@ -14,8 +14,8 @@ from torch.testing._internal.common_modules import module_db
 
 import fastreg
 import fastreg.nn.functional as F
-from fastreg.fusion import matcher
-from fastreg.ops import dispatch
+from fastreg.fusion import matcher, table
+from fastreg.ops import route
 from fastreg.ops.chain import run_chain
 from tests.compat.subjects import assert_close, assert_equal, ramp
 
@@ -28,7 +28,7 @@ def samples(name, device):
 
 
 def skipped(*tensors):
-    common = "--common" in sys.argv and dispatch.select(torch.empty(0)) == "numba"
+    common = "--common" in sys.argv and route.requested == "numba"
     return common and any(tensor is None for tensor in tensors)
 
 
@@ -84,9 +84,9 @@ def max_pool(device):
     for sample in samples("max_pool2d", device):
         options = sample.kwargs | {"return_indices": False}
         settings = [options[key] for key in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")]
-        step = matcher.max_pool(*settings, False)
+        step = table.FUNCTIONS[torch.max_pool2d](*settings)
         if not isinstance(step, str) and sample.input.dim() == 4:
-            ours = outcome(lambda x, chain=step.chain: run_chain(chain, x), sample.input)
+            ours = outcome(lambda x, steps=step.steps: run_chain(matcher.chain_of(steps), x), sample.input)
             yield assert_close(ours, outcome(torch.nn.functional.max_pool2d, sample.input, **options))
 
 

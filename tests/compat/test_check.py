@@ -5,7 +5,7 @@ import torch
 
 import fastreg
 from fastreg import cli
-from fastreg.ops import dispatch
+from fastreg.ops import route
 from fastreg.tools.catalogue import MAPS
 from fastreg.tools.check import CHECKS, largest_error, limit
 
@@ -45,7 +45,7 @@ def _raise(*_):
     ],
 )
 def test_a_faulty_kernel_fails_it(launcher, fault, capsys, monkeypatch):
-    kernels = dispatch.kernels("numba", "chain")
+    kernels = route.kernels("numba", "chain")
     real = getattr(kernels, f"prepare_{launcher}")
 
     def prepare(chain, like):

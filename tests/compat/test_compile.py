@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fastreg
@@ -50,14 +51,13 @@ def test_one_whole_graph_serves_every_batch_size(backend, device):
 
 
 def test_inductor_with_dynamic_shapes():
-    # With torch's own randint, the seeds are those of an eager run.
-    options, model = {"fallback_random": True}, Together(["dropout", "norm relu dropout pool"])
+    model = Together(["dropout", "norm relu dropout pool"])
     inputs = [maps(shape=(5, 3, 6, 6)), maps(shape=(2, 3, 4, 4))]
     with fastreg.backend("numba"):
-        assert_like_eager(model, torch.compile(fullgraph=True, dynamic=True, options=options), *inputs)
+        assert_like_eager(model, torch.compile(fullgraph=True, dynamic=True), *inputs)
 
 
-def test_inductors_own_seeds_differ_between_calls_and_repeat_in_a_checkpoint():
+def test_inductors_seeds_differ_between_calls_and_repeat_in_a_checkpoint():
     layer = nn.Dropout(0.5)
 
     @torch.compile(fullgraph=True)
@@ -106,10 +106,11 @@ def test_compiled_autograd_after_an_eager_forward():
 
 
 @pytest.mark.parametrize(
-    ("side", "mode", "ops"), [(4, torch.enable_grad, 0), (64, torch.enable_grad, 1), (64, torch.no_grad, 0)]
+    ("activated", "mode", "ops"),
+    [(False, torch.enable_grad, 0), (True, torch.enable_grad, 1), (True, torch.no_grad, 0)],
 )
-def test_small_chains_are_left_to_the_compiler(side, mode, ops):
-    model, x, graphs = nn.Sequential(norm(), nn.ReLU()).double(), maps(shape=(2, 3, side, side)), []
+def test_chains_that_the_compiler_runs_as_fast_are_left_to_it(activated, mode, ops):
+    model, x, graphs = nn.Sequential(norm(), *[nn.ReLU()] * activated).double(), maps(), []
     eager = copy.deepcopy(model)
     backend = aot_autograd(fw_compiler=lambda module, _: graphs.append(module.code) or module)
     with mode(), fastreg.backend("auto"):
@@ -138,21 +139,52 @@ class Calls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_opcheck_on_every_registered_op(backend, device, monkeypatch):
+def registered_calls(device):
     x = maps(device)
     images = x.detach().float()
-    with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # which makes the layers call the ops
+    with Calls() as calls:
         for name in ("dropout", "norm relu dropout pool", "channel dropout", "drop block", "penalty"):
             build(name, device)(x).sum().backward()
         fastreg.proximal_l1(x.detach().clone(), 0.1, 1)
-        fastreg.augment.ImageAugment(rotation_range=30)(images)
-        fastreg.augment.MixUp(2)(images, torch.eye(2, device=device))
-    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastreg::")}
-    assert {op.name() for op in calls.seen} == registered
+        fastreg.augment.ImageAugment(rotation_range=30, mean=0.5)(images, torch.tensor([1, 0], device=device))
+        fastreg.augment.CutMix(2)(images, torch.eye(2, device=device))
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastreg::")}
+    assert {op.name() for op in calls.seen} == {name for name in names if "::call_" not in name}
+    return {op: args for op, args in calls.seen.items() if "::draw_" not in op.name()}
+
+
+def test_opcheck_on_every_registered_op(backend, device):
     # The other checks do not run a backend's code any differently.
     options = {} if backend == "numba" else {"test_utils": ("test_schema", "test_faketensor")}
-    for op, args in calls.seen.items():
-        differentiable = op.name().split("::")[1] in ("perturb", "chain", "apply_mask", "penalty")
-        track = lambda t: t.detach().requires_grad_(differentiable and t.is_floating_point())  # noqa: B023, E731
-        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, track, args), **options)
+    for op, args in registered_calls(device).items():
+        differentiable = not op.name().endswith(("backward", "gradient", "shrink", "augment", "mix"))
+        names = [argument.name for argument in op._schema.arguments]
+
+        def track(name, value, differentiable=differentiable):
+            tracked = differentiable and not name.startswith("running")
+            return tree_map_only(
+                torch.Tensor, lambda t: t.detach().requires_grad_(tracked and t.is_floating_point()), value
+            )
+
+        torch.library.opcheck(op, tuple(map(track, names, args)), **options)
+
+
+def test_a_registered_op_checks_each_tensor():
+    def freed(tensor):
+        tensor = tensor.clone()
+        tensor.untyped_storage().resize_(0)
+        return tensor
+
+    with fastreg.backend("numba"):
+        calls = registered_calls("cpu")
+    for op, args in calls.items():
+        for index, value in enumerate(args):
+            if not isinstance(value, torch.Tensor):
+                continue
+            resized = [] if op.name() == "fastreg::augment" and index < 2 else [value.new_zeros(value.numel() + 1)]
+            for wrong in (freed(value), value.to(torch.int16), *resized):
+                with pytest.raises(RuntimeError, match="cannot run|storage"):
+                    op(*args[:index], wrong, *args[index + 1 :])
+    x, indices, *rest = calls[torch.ops.fastreg.augment.default]
+    with pytest.raises(IndexError, match="has to lie in"):
+        torch.ops.fastreg.augment(x, indices + 10**9, *rest)

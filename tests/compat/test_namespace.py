@@ -51,9 +51,11 @@ def test_type_tests_find_both_classes_and_no_others(name):
     ours, stock = getattr(nn, name), getattr(torch.nn, name)
     subclass = type(name, (ours, abc.ABC), {})
     layers = [kind() if name == "Sequential" else kind(1) for kind in (ours, stock, subclass)]
-    assert stock in ours.__mro__[1:] and is_stand_in(ours) and not is_stand_in(subclass)
+    subclassed = name != "SyncBatchNorm"  # DistributedDataParallel refuses torch's on a CPU
+    assert (stock in ours.__mro__[1:]) == subclassed and is_stand_in(ours) and not is_stand_in(subclass)
     for kind in (ours, stock):
-        assert all(isinstance(layer, kind) and issubclass(type(layer), kind) for layer in layers)
+        found = [isinstance(layer, kind) and issubclass(type(layer), kind) for layer in layers]
+        assert found == [subclassed or kind is ours, True, subclassed or kind is ours]
         assert [type(layer) == kind for layer in layers] == [True, True, False]  # noqa: E721
         assert [type(layer) in {kind} for layer in layers] == [True, True, False]
         assert not isinstance(nn.ReLU(), kind)
@@ -71,4 +73,4 @@ def test_a_sequential_with_a_metaclass_of_its_own_converts():
         pass
 
     block = fastreg.convert(Block())
-    assert type(block).forward is nn.Sequential.forward and isinstance(type(block), Registered)
+    assert block.forward.__func__ is nn.Sequential.forward and type(block) is Block

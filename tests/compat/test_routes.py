@@ -66,7 +66,7 @@ def test_compiled_autograd_recomputes_an_eager_checkpoint():
     assert torch.equal(x.grad, y)
 
 
-@pytest.mark.parametrize(("backend", "budget"), [("inductor", 1), ("aot_eager", 0.3), ("aot_eager", 0)])
+@pytest.mark.parametrize(("backend", "budget"), [("inductor", 1), ("aot_eager", 0.3)])
 def test_a_compiler_draws_each_seed_once_and_in_order(backend, budget):
     layer = nn.Dropout()
 

@@ -1,8 +1,10 @@
+import functools
+
 import pytest
 import torch
 
-from fastreg.ops.chain import reference
-from fastreg.ops.chain.launch import ForwardLauncher
+from fastreg.ops import route
+from fastreg.ops.chain import NormState, chain_op, reference
 from fastreg.ops.dropout import perturb
 from tests.fusion.support import name_of
 
@@ -19,13 +21,13 @@ def default_dtype(request):
 @pytest.fixture
 def launched(monkeypatch):
     """The chains whose forward kernels ran, such as "norm relu pool"."""
-    chains, real = [], ForwardLauncher.run
+    chains, real = [], chain_op.prepare
 
-    def run(launcher, *arguments):
-        chains.append(name_of(launcher.chain))
-        return real(launcher, *arguments)
+    def prepare(call, *examples):
+        launch = real(call, *examples)
+        return lambda *tensors: chains.append(name_of(call.settings.chain)) or launch(*tensors)
 
-    monkeypatch.setattr(ForwardLauncher, "run", run)
+    monkeypatch.setattr(chain_op, "prepare", prepare)
     return chains
 
 
@@ -34,11 +36,13 @@ def matched(monkeypatch):
     """Like `launched`, but each chain runs step by step: tests of matching alone need not compile a kernel for it."""
     chains = []
 
-    def run(chain, prepared, x, residual, state, exchange=None):
+    def run(chain, t):
         chains.append(name_of(chain))
-        return reference.run(chain, x, residual, state, perturb)
+        return reference.run(chain, t.x, t.residual, NormState(*t[2:-1]), perturb)
 
-    monkeypatch.setattr("fastreg.fusion.layers.run_prepared", run)
-    monkeypatch.setattr("fastreg.ops.chain.run_prepared", run)
-    monkeypatch.setattr("fastreg.ops.chain.ForwardLauncher", lambda *_: None)
+    def on_kernel(call, t, *flags):
+        return real(call, t, *flags) if route.is_traced(t.x) else functools.partial(run, call.settings.chain)
+
+    real = chain_op._on_kernel
+    monkeypatch.setattr(chain_op, "_on_kernel", on_kernel)
     return chains

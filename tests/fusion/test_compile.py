@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastreg
-from fastreg.bench.compare import BorrowedMasks
+from fastreg.tools.compare import BorrowedMasks
 from tests.fusion.support import also_in_float32, assert_like_stock, compiled, maps, scramble, step
 
 

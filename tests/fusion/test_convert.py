@@ -87,12 +87,15 @@ def test_copies_are_independent_and_still_fuse(duplicate, launched):
     assert type(fastreg.revert(twin)[0]) is Unit
 
 
-def test_a_pickle_loads_in_a_process_that_never_converted_its_class():
-    data = pickle.dumps(fastreg.convert(Unit(3)))
-    fastreg.fusion.convert._fusing_subclass.cache_clear()
-    unit = pickle.loads(data)
-    assert type(unit).forward is fastreg.nn.Sequential.forward
-    assert type(fastreg.revert(unit)) is Unit
+def test_a_subclass_fuses_as_itself_also_when_scripted_or_replicated(launched):
+    unit, x = fastreg.convert(scramble(Unit(3))).eval(), maps()
+    assert type(unit) is Unit
+    torch.testing.assert_close(torch.jit.script(unit)(x), unit(x))
+    replica = unit._replicate_for_data_parallel()
+    replica[0] = nn.Identity()
+    torch.testing.assert_close(replica(x), unit[1](x).relu())
+    assert launched == ["norm relu", "norm relu", "norm"]
+    assert vars(fastreg.revert(fastreg.convert(Unit(3)))).keys() == vars(Unit(3)).keys()
 
 
 def test_a_wrapper_class_put_on_a_converted_layer_survives_a_copy():

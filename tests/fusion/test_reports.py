@@ -154,7 +154,7 @@ def test_reports_change_nothing(report, fail):
         report(model, x)
     torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
     assert [(id(type(module)), set(vars(module)), len(module._forward_hooks)) for module in model.modules()] == modules
-    assert (model.calls, model.log, layers.observer) == (0, [], None)
+    assert (model.calls, model.log) == (0, [])
     assert all(parameter.grad is None for parameter in model.parameters())
     pending.backward()
 
@@ -182,8 +182,8 @@ def test_compare_reports_agreement_time_and_memory(compile, launched):
 
 
 def test_compare_shows_a_disagreement(monkeypatch):
-    real = layers.run_prepared
-    monkeypatch.setattr(layers, "run_prepared", lambda *args: 1.5 * real(*args))
+    real = layers._run_chain
+    monkeypatch.setattr(layers, "_run_chain", lambda *args: 1.5 * real(*args))
     with torch.no_grad():
         result = fastreg.compare(Block().stem, maps(), seconds=0)
     assert result.difference == {"outputs": pytest.approx(0.5)}

@@ -2,23 +2,24 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import fastreg
 from fastreg import nn
-from fastreg.ops import dispatch
+from fastreg.ops import route
+from fastreg.ops.call import Call
+from fastreg.ops.dropout import Noise, Noised, perturb_op
 
 
 def test_blocks_nest_and_restore_after_an_error():
-    x = torch.ones(1)
     with fastreg.backend("numba"):
         with pytest.raises(KeyError), fastreg.backend("torch"):
-            assert dispatch.select(x) == "torch"
+            assert route.requested == "torch"
             raise KeyError
-        assert dispatch.select(x) == "numba"
+        assert route.requested == "numba"
 
 
 def test_an_unknown_backend():
@@ -45,15 +46,18 @@ def test_a_forced_backend_does_not_fall_back(layer):
 
 
 def test_only_small_gpu_tensors_go_to_torch_and_only_unforced():
-    small, large = (SimpleNamespace(is_cuda=True, nbytes=size) for size in (2**20 - 4, 2**20))
-    with fastreg.backend("auto"):
-        assert [dispatch.launch_bound(x) for x in (small, large, torch.ones(1))] == [True, False, False]
-    with fastreg.backend("triton"):
-        assert not dispatch.launch_bound(small)
+    def plan(size, backend):
+        with FakeTensorMode():
+            return perturb_op.plan(Call(Noise("dropout", 0.5), backend), Noised(torch.empty(size // 4, device="cuda")))
+
+    pytest.importorskip("triton")
+    found = [plan(*each).backend for each in ((2**20 - 4, "auto"), (2**20, "auto"), (4, "triton"))]
+    assert found == ["torch", "triton", "triton"]
 
 
 def test_a_launch_bound_chain_is_torchs_own_layers(monkeypatch):
-    monkeypatch.setattr(dispatch, "launch_bound", lambda x: True)
+    for rule in ("for_chain", "for_noise"):
+        monkeypatch.setattr(route, rule, lambda *_: route.Route("torch", "it is small"))
     x, outputs = torch.randn(4, 3, 5, 5), []
     for names in (nn, torch.nn):
         torch.manual_seed(0)
@@ -63,7 +67,7 @@ def test_a_launch_bound_chain_is_torchs_own_layers(monkeypatch):
 
 
 def test_the_environment_sets_the_default():
-    script = "import torch, fastreg.ops.dispatch as d; print(d.select(torch.ones(1)))"
+    script = "from fastreg.ops import route; print(route.requested)"
     environment = os.environ | {"FASTREG_BACKEND": "torch", "PYTHONPATH": "kernels"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], env=environment)
     assert output.strip() == b"torch"

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
-import fastreg
 from fastreg import nn
 from fastreg.ops.memo import remembered
 from tests.compat.subjects import assert_close
@@ -59,7 +59,7 @@ def test_a_decision_serves_like_tensors_only(change):
 def test_settings_and_modes_count():
     x = (torch.ones(3),)
     decisions = [learnt((), x), learnt((1,), x)]
-    for mode in (torch.no_grad(), fastreg.backend("torch"), torch.autograd.forward_ad.dual_level()):
+    for mode in (torch.no_grad(), FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level()):
         with mode:
             decisions.append(learnt((), x))
     assert len(set(decisions)) == 5

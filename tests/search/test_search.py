@@ -13,8 +13,6 @@ from tests.search.oracle import Oracle, judge
 from tests.search.programs import Program, draw_program
 from tests.search.ways import Way, draw_way
 
-route_changes_result = pytest.mark.xfail(strict=False, reason="the route still changes the result")
-
 STACKS = [
     ("dropout",),
     ("linear", "dropout_", "add"),
@@ -62,14 +60,12 @@ def faults(program, ways):
     return [f'--replay "{program}, {way}": {found}' for way in ways if (found := judge(oracle, way)[1])]
 
 
-@route_changes_result
 @pytest.mark.parametrize("name", KNOWN_HARD)
 def test_routes_that_are_known_to_be_hard(name):
     program, way = KNOWN_HARD[name]
     assert not faults(program, [way])
 
 
-@route_changes_result
 @pytest.mark.parametrize("layers", STACKS, ids=", ".join)
 def test_drawn_programs_in_drawn_ways(layers):
     rng, found = random.Random(" ".join(layers)), []

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import fastreg
 from fastreg.cli import main
+from fastreg.fusion.convert import is_fusing
 from fastreg.pipeline import ablation, data, scoring
 from fastreg.pipeline.models import build_model
 from fastreg.pipeline.settings import Settings
@@ -68,7 +69,7 @@ def test_pickled_modules_predict_and_train(release):
     model, images = stored["model"], stored["images"]
     assert_close(model(images), stored["logits"], rtol=1e-4, atol=1e-4)
     assert_close(fastreg.activity_loss(model), stored["activity"], rtol=1e-4, atol=0)
-    assert "fastreg" in type(model[1]).__module__
+    assert is_fusing(model[1])
 
     model.train()(images).square().sum().backward()
     assert all(parameter.grad.any() for parameter in model.parameters())

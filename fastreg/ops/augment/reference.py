@@ -5,13 +5,33 @@ from torch import Tensor
 
 from fastreg_kernels import augment as spec
 from fastreg_kernels.augment import Plan
+from fastreg_kernels.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+
+_WORD = 2**32 - 1
+
+
+def philox(seed: Tensor, blocks: Tensor) -> Tensor:
+    """The four words of each of these blocks of the kernels' random stream. Products wrap, and keep their 64 bits."""
+    words = [blocks & _WORD, blocks >> 32, blocks * 0, blocks * 0]
+    for step in range(PHILOX_ROUNDS):
+        keys = seed + step * PHILOX_KEY_STEPS[0], (seed >> 32) + step * PHILOX_KEY_STEPS[1]
+        first, second = words[0] * PHILOX_MULTIPLIERS[0], words[2] * PHILOX_MULTIPLIERS[1]
+        words = [second >> 32 ^ words[1] ^ keys[0], second, first >> 32 ^ words[3] ^ keys[1], first]
+        words = [word & _WORD for word in words]
+    return torch.stack(words, 1)
+
+
+def uniforms(seed: Tensor, count: int) -> Tensor:
+    """The kernels' [count, DRAWS] uniform numbers."""
+    words = philox(seed, torch.arange(count * spec.DRAW_BLOCKS, device=seed.device))
+    return (words >> 8).view(count, spec.DRAWS).float() * 2.0**-24
 
 
 def draw(table: Tensor, uniforms: Tensor) -> Tensor:
     """Each draw's value, as [DRAWS, N, 1, 1, 1], from [N, DRAWS] uniform numbers."""
     low, span, count = table[: 3 * spec.DRAWS].view(3, -1)
     listed = count > 0
-    position = torch.where(listed, low, 0).long() + (count * uniforms).long()
+    position = torch.where(listed, low, 0).long() + (count.float() * uniforms.float()).long()
     return torch.where(listed, table[position], low + span * uniforms).T[..., None, None, None]
 
 

@@ -1,152 +1,202 @@
 """The fused chain: activation -> batch norm -> + residual -> activation -> dropout or noise -> max pool."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastreg.ops import dispatch, dropout
+from fastreg.ops import route
+from fastreg.ops.call import SEED, Call, Spec, if_given
 from fastreg.ops.chain import reference, sync
-from fastreg.ops.chain.function import ChainFunction
-from fastreg.ops.chain.launch import ForwardLauncher
-from fastreg.ops.chain.library import call_registered
-from fastreg.ops.chain.reference import NO_NORM, NormState
-from fastreg.ops.layout import is_standard, memory_format
-from fastreg.ops.memo import remembered
-from fastreg_kernels.chain import Chain, Exchange
+from fastreg.ops.chain.backward import Saved, torch_backward
+from fastreg.ops.chain.reference import NO_NORM, NormState, Settings
+from fastreg.ops.dropout import perturb
+from fastreg.ops.layout import dense_strides, is_channels_last, same_order, standard_strides, strides_for
+from fastreg.ops.op import Launch, Op
+from fastreg_kernels.chain import Backward, Chain, Forward
 
-__all__ = ["NO_NORM", "Chain", "NormState", "norm_chain", "prepare", "route", "run_chain", "run_prepared"]
+__all__ = ["NO_NORM", "POOLS", "Chain", "Inputs", "NormState", "Settings", "chain_op", "run_chain"]
 
-_HALVES = (torch.bfloat16, torch.float16)
-
-
-def _norm_chain(norm: str, momentum: float | None, eps: float) -> Chain:
-    return Chain(norm=norm, momentum=momentum, eps=eps)
+POOLS = ((2, 0), (3, 0), (3, 1))  # window and padding
 
 
-_remembered_norm_chain = functools.lru_cache(maxsize=256)(_norm_chain)
+class Inputs(NamedTuple):
+    x: Tensor
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    batches: Tensor | None = None
+    seed: Tensor | None = None
 
 
-def norm_chain(norm: str, momentum: float | None, eps: float) -> Chain:
-    return (_norm_chain if torch.compiler.is_compiling() else _remembered_norm_chain)(norm, momentum, eps)
+class Outputs(NamedTuple):
+    y: Tensor
+    stats: Tensor | None
+    winners: Tensor | None
 
 
-def _norm_obstacle(chain: Chain, x: Tensor, state: NormState, joined: bool) -> str | None:
-    channels, dtype = x.shape[1], None
-    for vector in state[:4]:
-        if vector is None:
-            continue
-        if vector.shape != (channels,) or not vector.is_contiguous():
-            return f"a BatchNorm vector is not {channels} contiguous values"
-        dtype = dtype or vector.dtype
-        if vector.dtype != dtype or (dtype != x.dtype and (dtype != torch.float32 or x.dtype not in _HALVES)):
-            return f"the input is {x.dtype} and a BatchNorm vector is {vector.dtype}"
-    tracked = state.running_mean is not None
-    if tracked != (state.running_var is not None) or (chain.norm == "running" and not tracked):
-        return "a running statistic is missing"
-    if tracked and (state.running_mean.requires_grad or state.running_var.requires_grad):  # type: ignore[union-attr]
-        return "the running statistics require gradients"
-    if state.batches is not None and (state.batches.dtype != torch.int64 or state.batches.numel() != 1):
-        return "the batch counter is not one int64"
-    if chain.norm == "batch" and x.numel() == channels and not joined:
-        return "there is one value per channel"
-    if chain.eps <= 0:
-        return "eps is not positive"
-    return None
+class Gradients(NamedTuple):
+    grad_x: Tensor
+    grad_residual: Tensor | None
+    grad_weight: Tensor | None
+    grad_bias: Tensor | None
 
 
-def _obstacle(chain: Chain, x: Tensor, residual: Tensor | None, state: NormState, joined: bool) -> str | None:
-    """Why one kernel cannot run this chain. Launchers take raw pointers, so this is all that guards them."""
-    empty = x.numel() == 0
-    # Under compile a size may depend on the data.
-    if torch.fx.experimental.symbolic_shapes.guard_or_true(empty) if torch.compiler.is_compiling() else empty:
-        return "the input is empty"
-    if x.dim() < 2:
-        return "the input has no channel dimension"
-    if residual is not None and (residual.shape != x.shape or residual.dtype != x.dtype):
-        return "the residual's shape or dtype differs from the input's"
-    if chain.window and (x.dim() != 4 or min(chain.pooled(x.shape[2]), chain.pooled(x.shape[3])) < 1):
-        return "the input is not a batch of maps that the pool fits"
-    if chain.norm:
-        return _norm_obstacle(chain, x, state, joined)
-    # Without a norm torch keeps an unusual order of strides, and the mask follows that order.
-    return None if is_standard(x) else "the input is neither contiguous nor channels last"
+def _output(call: Call, dtype: torch.dtype) -> Spec:
+    chain, shape = call.settings.chain, call.shape or ()
+    if not chain.window:
+        return call.like(dtype)
+    pooled = (*shape[:2], chain.pooled(shape[2]), chain.pooled(shape[3]))
+    return Spec(pooled, dtype, strides_for(pooled, is_channels_last(shape, call.strides or ())))
 
 
-def route(
-    chain: Chain, x: Tensor, residual: Tensor | None = None, state: NormState = NO_NORM, joined: bool = False
-) -> tuple[str, str | None]:
-    """The backend that runs this chain as one kernel, or "torch" and the reason why none does.
-
-    `joined` says that the statistics are shared with other processes.
-    """
-    backend, reason = dispatch.route(x, residual, *state)
-    if not reason and not joined and dispatch.launch_bound(x):
-        reason = "the input is under 1 MiB, where a GPU waits for launches"
-    if not reason and not chain.norm and not chain.window and dropout.is_tiny(x):
-        reason = "the input is so small that the layers are faster apart"
-    reason = reason or _obstacle(chain, x, residual, state, joined)
-    return ("torch", reason) if reason else (backend, None)
+def _vector(call: Call, dtype: torch.dtype, *vectors: Tensor | None) -> Spec | None:
+    """A norm's vectors share a dtype: the input's, or float32 beside halves."""
+    if not call.settings.chain.norm:
+        return None
+    first = next((vector.dtype for vector in vectors if vector is not None), dtype)
+    return Spec((call.shape or ())[1:2], first if first == torch.float32 and dtype.itemsize == 2 else dtype)
 
 
-Prepared = tuple[str, str | None, ForwardLauncher | None]  # a route, and for an eager call of a kernel its launcher
+def _stats(call: Call) -> Spec | None:
+    return Spec((2, *(call.shape or ())[1:2]), torch.float64) if call.settings.chain.norm else None
 
 
-def _prepare_eager(chain: Chain, joined: bool, x: Tensor, residual: Tensor | None, *state: Any) -> Prepared:
-    backend, reason = route(chain, x, residual, NormState(*state), joined)
-    if reason:
-        return backend, reason, None
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, residual, *state[:2]))
-    return backend, None, ForwardLauncher(chain, backend, memory_format(x), tracked, x, residual, *state)
+class _Direction(Op):
+    Settings = Settings
+
+    def obstacle(self, call: Call, t: Any) -> str | None:
+        chain, shape, strides = call.settings.chain, call.shape or (), call.strides or ()
+        if not all(route.certainly(size > 0) for size in shape):
+            return "the input is empty"
+        if len(shape) < 2:
+            return "the input has no channel dimension"
+        if not same_order(shape, strides, strides_for(shape, is_channels_last(shape, strides))):
+            return "the input is neither contiguous nor channels last"
+        if chain.norm not in ("", "batch", "running") or (chain.window and (chain.window, chain.padding) not in POOLS):
+            return "the chain has a step that no kernel has"
+        if chain.window and (len(shape) != 4 or chain.pooled(shape[2]) < 1 or chain.pooled(shape[3]) < 1):
+            return "the input is not a batch of maps that the pool fits"
+        return None
+
+    def breaks_graph(self, settings: Settings) -> bool:
+        return bool(settings.group)  # a compiler might reorder the collectives
+
+    def launch(self, call: Call, prepared: Any, exchanges: bool = True) -> Launch:
+        exchange = sync.exchange(call) if exchanges else None
+        return lambda t, out: prepared((*t, *out), exchange)
 
 
-def prepare(chain: Chain, x: Tensor, residual: Tensor | None, state: NormState, joined: bool = False) -> Prepared:
-    if torch.compiler.is_compiling():
-        return *route(chain, x, residual, state, joined), None
-    return remembered(_prepare_eager, (chain, joined), (x, residual, *state))
+class ChainBackward(_Direction):
+    name, Inputs, Outputs, results = "chain_backward", Saved, Gradients, 4
+
+    def expects(self, call: Call, t: Saved) -> Any:
+        chain, dtype = call.settings.chain, t.grad_y.dtype
+        vector, saves = _vector(call, dtype, t.weight, t.bias), chain_op.saves(call)
+        specs = {
+            "x": call.like(dtype),
+            "residual": call.like(dtype),
+            "weight": if_given(t.weight, vector),
+            "bias": if_given(t.bias, vector),
+            "seed": SEED if chain.noise else None,
+            "stats": _stats(call),
+            "winners": _output(call, torch.uint8) if chain.window else None,
+        }
+        return _output(call, dtype), *(specs[name] if name in saves else None for name in Saved._fields[1:])
+
+    def outputs(self, call: Call, t: Saved) -> Any:
+        like, vector = call.like(t.grad_y.dtype), _vector(call, t.grad_y.dtype, t.weight, t.bias)
+        residual = like if call.settings.chain.residual else None
+        specs = {"residual": residual, "weight": if_given(t.weight, vector), "bias": if_given(t.bias, vector)}
+        return like, *(spec if name in call.wanted else None for name, spec in specs.items())
+
+    def prepare(self, call: Call, like: Saved, out: Gradients) -> Launch:
+        prepared = route.kernels(call.backend, "chain").prepare_backward(call.settings.chain, Backward(*like, *out))
+        return self.launch(call, prepared, "x" in call.wanted)  # only x's gradient depends on other processes
+
+    def reference(self, call: Call, t: Saved) -> Any:
+        return torch_backward(call, t)
+
+
+class ChainForward(_Direction):
+    name, Inputs, Outputs = "chain", Inputs, Outputs
+    mutable = ("running_mean", "running_var", "batches")
+
+    def strides(self, settings: Settings, x: Tensor) -> tuple[int, ...]:
+        # Without a norm torch keeps an unusual order of strides, and the mask follows that order.
+        standard = standard_strides(x)
+        if settings.chain.norm or same_order(x.shape, standard, x.stride()):
+            return standard
+        return standard if same_order(x.shape, standard, dense_strides(x)) else dense_strides(x)
+
+    def obstacle(self, call: Call, t: Inputs) -> str | None:
+        chain, group = call.settings
+        if (reason := super().obstacle(call, t)) or not chain.norm:
+            return reason
+        if any(vector is not None and vector.requires_grad for vector in (t.running_mean, t.running_var)):
+            return "the running statistics require gradients"
+        if (
+            chain.norm == "batch"
+            and not group
+            and all(route.certainly(size == 1) for size in t.x.shape[:1] + t.x.shape[2:])
+        ):
+            return "there is one value per channel"
+        return None if chain.eps > 0 else "eps is not positive"
+
+    def expects(self, call: Call, t: Inputs) -> Any:
+        chain, like = call.settings.chain, call.like(t.x.dtype)
+        vector = _vector(call, t.x.dtype, t.weight, t.bias, t.running_mean, t.running_var)
+        running = vector if chain.norm == "running" else if_given(t.running_mean, vector)
+        counter = if_given(t.batches, Spec((), torch.int64)) if chain.norm else None
+        affine = if_given(t.weight, vector), if_given(t.bias, vector)
+        return like, like if chain.residual else None, *affine, running, running, counter, SEED if chain.noise else None
+
+    def outputs(self, call: Call, t: Inputs) -> Any:
+        winners = _output(call, torch.uint8) if call.settings.chain.window and call.wanted else None
+        return _output(call, t.x.dtype), _stats(call), winners
+
+    def updates(self, call: Call) -> Sequence[str]:
+        return self.mutable if call.settings.chain.norm == "batch" else ()
+
+    def prepare(self, call: Call, like: Inputs, out: Outputs) -> Launch:
+        kernels = route.kernels(call.backend, "chain")
+        return self.launch(call, kernels.prepare_forward(call.settings.chain, Forward(*like, *out)))
+
+    def preferred(self, call: Call, t: Inputs) -> route.Route | None:
+        return route.for_chain(t.x, call.settings.chain, bool(call.settings.group))
+
+    def reference(self, call: Call, t: Inputs) -> Tensor:
+        """Step by step. The noise, and a norm among other steps, go to their own ops."""
+        (chain, group), state = call.settings, NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
+        normalise = functools.partial(sync.normalise, group) if group else reference.normalise
+        if call.backend == "torch":
+            return reference.run(chain, t.x, t.residual, state, normalise=normalise)
+        alone = Chain(norm=chain.norm, momentum=chain.momentum, eps=chain.eps)
+        if chain != alone and not route.is_traced(t.x) and t.x.numel():
+            return reference.run(
+                chain, t.x, t.residual, state, perturb, lambda _, x, s: run_chain(alone, x, None, s, group)
+            )
+        return reference.run(chain, t.x, t.residual, state, perturb, normalise)
+
+    def saves(self, call: Call) -> Sequence[str]:
+        chain = call.settings.chain
+        if chain.winners_suffice():
+            return ("winners",)
+        return "x", "weight", "bias", "seed", "stats", "winners", *["residual"] * bool(chain.residual and chain.post)
+
+    def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Inputs:
+        return Inputs(*backward_op.run(call, Saved(grad_y, **saved)))
+
+
+chain_op, backward_op = ChainForward(), ChainBackward()
 
 
 def run_chain(
-    chain: Chain,
-    x: Tensor,
-    residual: Tensor | None = None,
-    state: NormState = NO_NORM,
-    exchange: Exchange | None = None,
+    chain: Chain, x: Tensor, residual: Tensor | None = None, state: NormState = NO_NORM, group: int = 0
 ) -> Tensor:
     """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
-    if exchange is not None and torch.compiler.is_compiling():  # the collectives lie between a kernel's stages
-        return _outside_graph(chain, x, residual, state, exchange)
-    prepared = prepare(chain, x, residual, state, exchange is not None)
-    if not prepared[1]:
-        return run_prepared(chain, prepared, x, residual, state, exchange)
-    if dispatch.forced() and (dispatch.opaque(x) or x.numel()):
-        reference.rehearse(chain, x, residual, state)
-        dispatch.allow_reference(prepared[1])
-    normalise = reference.normalise if exchange is None else functools.partial(sync.normalise, exchange)
-    return reference.run(chain, x, residual, state, dropout.perturb, normalise)
-
-
-_outside_graph = torch._disable_dynamo(run_chain)
-
-
-def run_prepared(
-    chain: Chain,
-    prepared: Prepared,
-    x: Tensor,
-    residual: Tensor | None,
-    state: NormState,
-    exchange: Exchange | None = None,
-) -> Tensor:
-    """Run the chain on the kernel that `prepare` has just found for these arguments."""
-    backend, _, launcher = prepared
-    if torch.compiler.is_compiling():
-        launcher = None
-    if launcher is None and exchange is not None:
-        return _outside_graph(chain, x, residual, state, exchange)
-    seed = dispatch.draw_seed(x) if chain.noise else None
-    if launcher is None:
-        return call_registered(chain, backend, x, residual, state, seed)
-    if launcher.differentiable:
-        return ChainFunction.apply(x, residual, state[0], state[1], (launcher, state, seed, exchange))
-    return launcher.run(x, residual, state, seed, exchange)[0]
+    return chain_op(Settings(chain, group), Inputs(x, residual, *state))

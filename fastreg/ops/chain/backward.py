@@ -1,15 +1,29 @@
 """The chain's backward pass in torch ops."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastreg.ops import dropout
+from fastreg.ops.call import Call
 from fastreg.ops.chain import reference, sync
-from fastreg.ops.chain.launch import Saved
-from fastreg_kernels.chain import POOL_STRIDE, WINNER_BLOCKED, WINNER_DROPPED, WINNER_TAP, Chain, Exchange
+from fastreg.ops.dropout import Noise, perturb_op
+from fastreg_kernels.chain import POOL_STRIDE, WINNER_BLOCKED, WINNER_DROPPED, WINNER_TAP, Chain
 from fastreg_kernels.noise import MASKED, terms
+
+
+class Saved(NamedTuple):
+    """What backward reads."""
+
+    grad_y: Tensor
+    x: Tensor | None = None
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    seed: Tensor | None = None
+    stats: Tensor | None = None
+    winners: Tensor | None = None
 
 
 def _unpool(chain: Chain, grad_y: Tensor, winners: Tensor, shape: Sequence[int]) -> Tensor:
@@ -27,23 +41,15 @@ def _unpool(chain: Chain, grad_y: Tensor, winners: Tensor, shape: Sequence[int])
     return zeros.scatter_add(2, positions.masked_fill(blocked, 0).reshape(maps), grad_y.reshape(maps)).reshape(shape)
 
 
-def torch_backward(
-    chain: Chain,
-    backend: str,
-    grad: Tensor,
-    saved: Saved,
-    shape: Sequence[int],
-    layout: torch.memory_format,
-    exchange: Exchange | None = None,
-) -> tuple[Tensor | None, ...]:
+def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
     """Backward in torch ops, with the forward pass's mask and winners: for second derivatives and batched gradients."""
+    chain, grad, exchange = call.settings.chain, saved.grad_y, sync.exchange(call)
     if saved.winners is not None:
-        grad = _unpool(chain, grad, saved.winners, shape)
+        grad = _unpool(chain, grad, saved.winners, call.shape or ())
     if chain.winners_suffice():
         return grad, None, None, None
     if saved.seed is not None:
-        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-        grad = dropout.gradient(grad, saved.seed, (strides, chain.noise, chain.amount, True, backend))
+        grad = perturb_op.backward(call.but(Noise(chain.noise, chain.amount)), grad, saved.seed).x
 
     def joined(chain: Chain, x: Tensor, state: reference.NormState) -> Tensor:
         return sync.Normalise.apply(x, state.weight, state.bias, saved.stats, chain.eps, exchange)
@@ -51,7 +57,7 @@ def torch_backward(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases end the search here: the residual is often an ancestor of x.
-        inputs = [None if t is None else t.view_as(t) for t in saved[:4]]
+        inputs = [None if t is None else t.view_as(t) for t in (saved.x, saved.residual, saved.weight, saved.bias)]
         x, residual, weight, bias = inputs
         assert x is not None
         state = reference.NormState(weight, bias)
@@ -63,6 +69,6 @@ def torch_backward(
     tracked = [t for t in inputs if t is not None and t.requires_grad]
     found = iter(torch.autograd.grad(y, tracked, grad, create_graph=create_graph) if tracked else ())
     grads = [next(found) if t is not None and t.requires_grad else None for t in inputs]
-    if chain.residual and residual is None:
+    if "residual" in call.wanted and residual is None:
         grads[1] = grad
     return tuple(grads)

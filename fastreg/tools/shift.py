@@ -7,17 +7,15 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastreg import nn
-from fastreg.fusion.sandbox import call_on_copies, sandbox
-from fastreg.ops.dispatch import backend
+from fastreg.ops.route import backend
+from fastreg.tools.sandbox import call_on_copies, sandbox
+from fastreg.torch_internals import BatchNormBase, DropoutBase, tree_leaves
 
-_NOISE_LAYERS = (_DropoutNd, nn.GaussianNoise, nn.GaussianDropout, nn.DropPath, nn.DropBlock2d)
+_NOISE_LAYERS = (DropoutBase, nn.GaussianNoise, nn.GaussianDropout, nn.DropPath, nn.DropBlock2d)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 
@@ -61,7 +59,7 @@ def noise_before_norms(model: Module, args: tuple, kwargs: dict[str, Any]) -> di
             if isinstance(layer, _NOISE_LAYERS) and (getattr(layer, "p", None) or getattr(layer, "std", None)):
                 layer.register_forward_hook(functools.partial(after_noise, name))
             frozen = model.training and not layer.training
-            if isinstance(layer, _BatchNorm) and layer.track_running_stats and not frozen:
+            if isinstance(layer, BatchNormBase) and layer.track_running_stats and not frozen:
                 layer.register_forward_pre_hook(functools.partial(before_norm, name), with_kwargs=True)
         with taint:
             call_on_copies(model, args, kwargs)

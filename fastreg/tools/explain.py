@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 from torch.nn import Identity, Module
-from torch.utils._pytree import tree_leaves
 
 from fastreg import nn
-from fastreg.fusion import layers
-from fastreg.fusion.convert import convert, modules_of
-from fastreg.fusion.matcher import Step
-from fastreg.fusion.sandbox import call_on_copies, compile_apart, is_compiled, sandbox, unwrapped
-from fastreg.fusion.shift import noise_before_norms
-from fastreg.ops import dispatch
-from fastreg.ops.chain import Chain, route, run_chain
-from fastreg.ops.dropout import perturb
+from fastreg.fusion import layers, matcher, table
+from fastreg.fusion.convert import is_fusing
+from fastreg.ops import route
+from fastreg.ops.call import Call
+from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op, run_chain
+from fastreg.ops.dropout import Noise, Noised, perturb, perturb_op
+from fastreg.tools.convert import convert, modules_of
+from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox, unwrapped
+from fastreg.tools.shift import noise_before_norms
+from fastreg.torch_internals import tree_leaves
 
+_KNOWN = (*table.LAYERS, nn.SyncBatchNorm, nn.GaussianNoise, nn.GaussianDropout)
 _ALONE = "nothing next to it fits the same chain"
 
 
@@ -61,6 +63,17 @@ def _steps(chain: Chain) -> tuple[str, ...]:
     return tuple(filter(None, (chain.pre, norm, residual, chain.post, chain.noise, pool)))
 
 
+def _route(
+    chain: Chain, x: Tensor, residual: Tensor | None = None, state: NormState = NO_NORM
+) -> tuple[str, str | None]:
+    """What does the arithmetic, and why if that is torch."""
+    if chain == Chain(noise=chain.noise, amount=chain.amount):
+        plan = perturb_op.plan(Call(Noise(chain.noise, chain.amount), route.requested), Noised(x))
+    else:
+        plan = chain_op.plan(Call(Settings(chain), route.requested), Inputs(x, residual, *state))
+    return "torch" if plan.reason else plan.backend, plan.reason
+
+
 class _LayerWatcher:
     """Sees every module call without a hook, which would itself stop the fusion."""
 
@@ -69,8 +82,14 @@ class _LayerWatcher:
         self.names = {layer: name or type(layer).__name__ for name, layer in model.named_modules()}
         self.callers: list[Module] = []
         self.reasons: dict[Module, str] = {}
+        self.fusing = set(filter(is_fusing, self.names))
+        for layer in self.fusing:
+            vars(layer)["forward"] = functools.partial(self.forward, layer)
         for layer in self.names:
             vars(layer)["_call_impl"] = functools.partial(self.call, layer, layer._call_impl)
+
+    def forward(self, layer: Any, input: Any) -> Any:
+        return layers.run_layers(layer, input, self.observe)
 
     def observe(self, run: Sequence[Module], chain: Chain | None, detail: str) -> None:
         if chain is None:
@@ -82,7 +101,7 @@ class _LayerWatcher:
         return self.names.get(layer, type(layer).__name__)
 
     def call(self, layer: Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(layer, tuple(layers.READERS)) and not isinstance(layer, Identity):
+        if isinstance(layer, _KNOWN) and not isinstance(layer, Identity):
             self.entries.append(self.describe(layer, tree_leaves((args, kwargs))[0]))
         self.callers.append(layer)
         try:
@@ -93,30 +112,26 @@ class _LayerWatcher:
     def describe(self, layer: Module, x: Tensor) -> Entry:
         names, kind = (self.name(layer),), type(layer)
         reason = self.reasons.pop(layer, _ALONE)
-        if kind not in layers.READERS:
+        if (read := table.reader(kind)) is None:
             return Entry(names, (kind.__name__,), "", "it is a subclass, which keeps its own behaviour")
-        if self.callers and type(self.callers[-1]).forward is not nn.Sequential.forward:
+        if self.callers and self.callers[-1] not in self.fusing:
             reason = f'{type(self.callers[-1]).__name__}.forward calls it: compile with backend="fastreg" to fuse there'
-        step = layers.read(layer)
-        if not isinstance(step, Step):
-            return Entry(names, (kind.__name__,), "torch", step)
-        if step.chain is None:
+        if isinstance(run := read(layer), str):
+            return Entry(names, (kind.__name__,), "torch", run)
+        if (chain := matcher.chain_of(run.steps)) is None:
             return Entry(names, (kind.__name__,), "torch", "it is off, and returns its input")
-        backend, obstacle = "torch", None
-        if step.chain.norm or step.chain.noise:
-            backend, obstacle = route(step.chain, x, None, step.state) if step.chain.norm else dispatch.route(x)
-        return Entry(names, _steps(step.chain), "" if "forward" in vars(layer) else backend, obstacle or reason)
+        backend, obstacle = _route(chain, x, None, run.state) if chain.norm or chain.noise else ("torch", None)
+        return Entry(names, _steps(chain), "" if "forward" in vars(layer) else backend, obstacle or reason)
 
 
 def _watch_layers(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[str, list[Entry]]:
-    classes = [id(type(module)) for module in modules_of(model)]  # a stand-in equals its stock class
-    converted = classes == [id(type(module)) for module in modules_of(convert(model))]
-    watcher = _LayerWatcher(model)
-    layers.observer = watcher.observe
-    try:
-        call_on_copies(model, args, kwargs)
-    finally:
-        layers.observer = None
+    def forms() -> list[tuple[int, bool]]:
+        return [(id(type(module)), is_fusing(module)) for module in modules_of(model)]  # stand-ins equal stock
+
+    before = forms()
+    convert(model)
+    converted, watcher = before == forms(), _LayerWatcher(model)
+    call_on_copies(model, args, kwargs)
     return "As it is" if converted else "After fastreg.convert(model)", watcher.entries
 
 
@@ -139,9 +154,9 @@ class _GraphWatcher(fx.Interpreter):
         if note := node.meta.get("fastreg"):
             steps, backend, obstacle = (getattr(node.target, "__name__", str(node.target)),), "torch", None
             if node.target is run_chain:
-                steps, (backend, obstacle) = _steps(args[0]), route(*args)  # type: ignore[assignment]
+                steps, (backend, obstacle) = _steps(args[0]), _route(*args)  # type: ignore[assignment]
             elif node.target is perturb:
-                steps, (backend, obstacle) = (args[1],), dispatch.route(args[0])
+                steps, (backend, obstacle) = (args[1],), _route(Chain(noise=args[1], amount=args[2]), args[0])
             names = tuple(dict.fromkeys(map(_origin, note.origins)))
             self.entries.append(Entry(names, steps, backend, obstacle or note.reason or _ALONE * (len(steps) == 1)))
         return super().run_node(node)
@@ -155,8 +170,6 @@ def _watching_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> 
 
 
 def _watch_graphs(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[str, list[Entry]]:
-    import fastreg.fusion.compile  # noqa: F401  # it has to be loaded before Dynamo traces
-
     _GraphWatcher.entries = []
     call_on_copies(compile_apart(model, _watching_backend), args, kwargs)
     return 'Compiled with backend="fastreg"', _GraphWatcher.entries

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
 
-from fastreg.fusion.convert import modules_of
+from fastreg.tools.convert import modules_of
+from fastreg.torch_internals import is_compiled_in_place, tree_map_only
 
 
 def unwrapped(model: Module) -> Module:
@@ -20,7 +20,7 @@ def unwrapped(model: Module) -> Module:
 
 
 def is_compiled(model: Module) -> bool:
-    return any("_orig_mod" in module._modules or module._compiled_call_impl for module in modules_of(model))
+    return any("_orig_mod" in module._modules or is_compiled_in_place(module) for module in modules_of(model))
 
 
 @contextmanager

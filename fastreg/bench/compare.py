@@ -1,3 +1,0 @@
-"""Goes once tests/fusion imports this name from fastreg.tools.compare."""
-
-from fastreg.tools.compare import BorrowedMasks as BorrowedMasks

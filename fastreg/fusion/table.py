@@ -1,0 +1,151 @@
+"""Reads torch's layers and functions as steps. A reader returns a Run, or why the chain has no such step.
+
+fastreg's own layers state their step in a method, `_run`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastreg.fusion.matcher import PASS, Activation, Norm, Pool, Run
+from fastreg.ops.activations import ACTIVATIONS
+from fastreg.ops.chain import POOLS, NormState
+from fastreg.ops.dropout import Noise
+from fastreg_kernels.chain import POOL_STRIDE
+from fastreg_kernels.noise import MASKED
+
+Reader = Callable[..., Run | str]
+
+_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+
+
+def is_ours(kind: type) -> bool:
+    """Whether this is one of fastreg's layer classes, and not a subclass."""
+    return kind.__module__.startswith("fastreg.nn.")
+
+
+def noise(kind: str, amount: float, training: bool = True, inplace: bool = False) -> Run | str:
+    limit = math.inf if kind == "gaussian_noise" else 1
+    if not (0 <= amount <= limit if kind in MASKED else 0 <= amount < limit):
+        return "its rate is out of range"
+    return Run((Noise(kind, float(amount)),), inplace) if training and amount else PASS
+
+
+def _tensors(layer: Any) -> tuple:
+    """Five misses of Module's `__getattr__` would cost as much as a small layer's kernel."""
+    if not torch.compiler.is_dynamo_compiling() and is_ours(type(layer)):  # so it has no properties
+        attributes = layer.__dict__
+        parameters, buffers = attributes["_parameters"], attributes["_buffers"]
+        if attributes.keys().isdisjoint(_STATE):
+            try:
+                weight, bias = parameters["weight"], parameters["bias"]
+                return weight, bias, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+            except KeyError:
+                pass
+    return layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+
+
+def norm_layer(layer: Any) -> Run:
+    """Whose statistics a BatchNorm uses now, and the tensors that it reads or updates."""
+    weight, bias, mean, var, batches = _tensors(layer)
+    statistics, momentum = "batch", layer.momentum
+    if not layer.training:
+        statistics, batches = "batch" if mean is None and var is None else "running", None
+    elif not layer.track_running_stats:
+        mean, var, batches = None, None, None
+    step = Norm(statistics, None if momentum is None else float(momentum), float(layer.eps))
+    return Run((step,), False, NormState(weight, bias, mean, var, batches))
+
+
+def _batch_norm(
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Run:
+    step = Norm("batch" if training else "running", float(momentum), float(eps))
+    return Run((step,), False, NormState(weight, bias, running_mean, running_var))
+
+
+def _side(size: Any) -> int | None:
+    """The one number that a square size stands for."""
+    if isinstance(size, tuple | list):
+        size = size[0] if len(size) in (1, 2) and size[0] == size[-1] else None
+    return size if type(size) is int else None
+
+
+def _max_pool(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Run | str:
+    if return_indices:
+        return "it returns indices"
+    window, padding = _side(kernel_size), _side(padding)
+    if (window, padding) not in POOLS or _side(stride or kernel_size) != POOL_STRIDE or _side(dilation) != 1:
+        return "only undilated 2x2 and 3x3 pools of stride 2 are fused"
+    return Run((Pool(window or 0, padding, bool(ceil_mode)),))
+
+
+def _activation(kinds: tuple[str, ...], values: tuple, inplace: bool) -> Run | str:
+    """The one of these kinds that has these values for its arguments."""
+    for kind in kinds:
+        fixed = ACTIVATIONS[kind].fixed
+        if not fixed or values == fixed:
+            return Run((Activation(kind, float(values[0]) if values and not fixed else 0.0),), inplace)
+    return f"no kernel has it with {', '.join([str(value) for value in values])}"
+
+
+def _activation_layer(kinds: tuple[str, ...], layer: nn.Module) -> Run | str:
+    values = tuple([getattr(layer, name) for name in ACTIVATIONS[kinds[0]].arguments])
+    return _activation(kinds, values, layer.__dict__.get("inplace", False))
+
+
+def _activation_call(kinds: tuple[str, ...], *args: Any, **kwargs: Any) -> Run | str:
+    defaults = ACTIVATIONS[kinds[0]].arguments | {"inplace": False}
+    *values, inplace = (defaults | dict(zip(defaults, args, strict=False)) | kwargs).values()
+    return _activation(kinds, tuple(values), inplace)
+
+
+def _alias(kind: str, overwrites: bool, inplace: bool = False) -> Run:
+    return Run((Activation(kind),), overwrites or inplace)
+
+
+# By exact class, since a subclass may do anything. Torch's dropout and SyncBatchNorm keep their masks and collectives.
+LAYERS: dict[type, Reader] = {
+    nn.Identity: lambda _: PASS,
+    nn.MaxPool2d: lambda m: _max_pool(m.kernel_size, m.stride, m.padding, m.dilation, m.ceil_mode, m.return_indices),
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), norm_layer),
+    **dict.fromkeys((nn.Dropout, nn.AlphaDropout, nn.SyncBatchNorm), lambda _: "it is torch's own layer"),
+}
+# Each takes the arguments that follow the input, under torch's names.
+FUNCTIONS: dict[Any, Reader] = {
+    F.batch_norm: _batch_norm,
+    F.dropout: lambda p=0.5, training=True, inplace=False: noise("dropout", p, training, inplace),
+    torch.dropout: lambda p, train: noise("dropout", p, train),
+    F.alpha_dropout: lambda p=0.5, training=False, inplace=False: noise("alpha_dropout", p, training, inplace),
+    F.max_pool2d: _max_pool,
+    torch.max_pool2d: _max_pool,
+}
+for _kind, _row in ACTIVATIONS.items():
+    _kinds = tuple(kind for kind, row in ACTIVATIONS.items() if row.function is _row.function)
+    LAYERS[_row.layer] = functools.partial(_activation_layer, _kinds)
+    FUNCTIONS[_row.function] = functools.partial(_activation_call, _kinds)
+    for _name in _row.aliases:
+        FUNCTIONS[_name] = functools.partial(_alias, _kind, getattr(_name, "__name__", _name).endswith("_"))
+
+
+def reader(kind: type) -> Reader | None:
+    """What reads layers of this class."""
+    return getattr(kind, "_run", None) if is_ours(kind) else LAYERS.get(kind)

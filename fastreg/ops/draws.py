@@ -1,0 +1,59 @@
+"""Draws from torch's generator that give the same numbers under every compiler as they do eagerly.
+
+Inductor has a generator of its own for torch's random ops, and compilers merge, reorder and repeat ops that look pure.
+So a traced draw is an op that they cannot look into, whose result is saved, and which takes the draw before it.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastreg import torch_internals as internals
+from fastreg.ops import library, route
+
+_SEEDS = 2**63 - 1
+_latest: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()  # for each trace in progress
+
+
+def ordered(
+    name: str, parameters: str, draw: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """`draw`, whose arguments have this schema."""
+    op = torch.library.custom_op(
+        f"fastreg::{name}",
+        lambda _, *args: draw(*args),
+        mutates_args=(),
+        schema=f"(Tensor? after, {parameters}) -> Tensor",
+        tags=(torch.Tag.nondeterministic_seeded,),
+    )
+    op.register_fake(lambda _, *args: fake(*args))
+
+    def call(*args: Any) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return draw(*args) if internals.exporting() else whole(*args, library.BUILD)
+        if not internals.modes_are_active() or internals.vmap_is_active() or route.captured():
+            return draw(*args)  # vmap has to see the draw, to honour `randomness`
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+        from torch.utils.checkpoint import CheckpointPolicy
+
+        if (mode := get_proxy_mode()) is None:
+            return op(None, *args)
+        drawn = _latest[mode.tracer] = op(_latest.get(mode.tracer), *args)
+        node = next(node for node in reversed(mode.tracer.graph.nodes) if name in str(node.target))
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return drawn
+
+    whole = library.composite(f"call_{name}", parameters, "Tensor", call)
+    return call
+
+
+# A Philox key. It stays on the device, so graph replays get fresh ones.
+draw_seed = ordered(
+    "draw_seed",
+    "Device device",
+    lambda device: torch.randint(_SEEDS, (1,), device=device),
+    lambda device: torch.empty(1, dtype=torch.int64, device=device),
+)

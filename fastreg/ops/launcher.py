@@ -1,0 +1,115 @@
+"""The one way to a kernel. Launches take raw pointers, so all that guards them is here and in an op's `expects`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastreg.ops import route
+from fastreg.ops.call import Call, Spec, flat
+from fastreg.ops.layout import is_dense, same_order, strides_for
+from fastreg.ops.memo import extent
+
+
+def _named(inputs: Any) -> Iterator[tuple[str, Tensor | None]]:
+    for name, value in zip(inputs._fields, inputs, strict=True):
+        for tensor in value if isinstance(value, list) else [value]:
+            yield name, tensor
+
+
+def check_memory(inputs: Any) -> None:
+    for name, tensor in _named(inputs):
+        if tensor is None or route.is_traced(tensor):
+            continue
+        needed, held = (tensor.storage_offset() + extent(tensor)) * tensor.itemsize, tensor.untyped_storage().nbytes()
+        if needed > held:
+            raise RuntimeError(f"{name} needs {needed} bytes, but its storage has {held}: it was freed or resized")
+
+
+def mismatch(op: Any, call: Call, inputs: Any, seeded: bool = True) -> str | None:
+    """Why these are not settings and tensors that the op's kernel takes. Unless `seeded`, the seed is yet to come."""
+    if reason := op.obstacle(call, inputs):
+        return reason
+    device = flat(inputs)[0].device
+    for (name, tensor), spec in zip(_named(inputs), flat(op.expects(call, inputs)), strict=True):
+        if name == "seed" and not seeded:
+            continue
+        if tensor is None or spec is None:
+            if tensor is not spec:
+                return f"{name} is missing" if tensor is None else f"there is no use for {name}"
+        elif tensor.dim() != len(spec.shape) or not all(
+            route.certainly(size == expected) for size, expected in zip(tensor.shape, spec.shape, strict=True)
+        ):
+            return f"{name} has the shape {list(tensor.shape)}, not {list(spec.shape)}"
+        elif tensor.dtype != spec.dtype:
+            return f"{name} is {tensor.dtype}, not {spec.dtype}"
+        elif tensor.device != device:
+            return f"{name} is on {tensor.device}, not {device}"
+    return None
+
+
+def empty(spec: Spec, device: torch.device | str) -> Tensor:
+    strides = strides_for(spec.shape) if spec.strides is None else spec.strides
+    return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
+
+
+def _absent() -> None:
+    return None
+
+
+class Launcher:
+    """Lays out inputs like the given ones, allocates the outputs and launches. It keeps no tensor."""
+
+    def __init__(self, op: Any, call: Call, inputs: Any) -> None:
+        tensors = flat(inputs)
+        device = tensors[0].device
+        if call.backend not in route.KERNEL_BACKENDS or call.shape is None or call.strides is None:
+            raise RuntimeError(f"fastreg::{op.name} needs a kernel's backend, a shape and strides")
+        reason = route.for_device(call.backend, device).reason or mismatch(op, call, inputs)
+        reason = reason or (None if tensors[0].dtype in op.dtypes else f"there is no kernel for {tensors[0].dtype}")
+        if reason or (reason := route.unreadable([tensor for tensor in tensors if tensor is not None])):
+            raise RuntimeError(f"fastreg::{op.name} cannot run: {reason}")
+        check_memory(inputs)
+
+        def allocator(like: Tensor | None) -> Callable[[], Any]:
+            if like is not None and not is_dense(like.shape, like.stride()):
+                raise RuntimeError(f"fastreg::{op.name} needs dense strides, but got {list(like.stride())}")
+            return _absent if like is None else route.kernels(call.backend, "memory").allocator(like, device)
+
+        examples, results = (
+            [None if spec is None else empty(spec, "meta") for spec in specs]
+            for specs in (flat(op.expects(call, inputs)), op.outputs(call, inputs))
+        )
+        updated, protected = op.updates(call), not torch.is_inference_mode_enabled()
+        self._copies = [  # where a kernel may not write, `copy_` refuses what torch refuses
+            (index, allocator(like), name in updated)
+            for index, ((name, tensor), like) in enumerate(zip(_named(inputs), examples, strict=True))
+            if tensor is not None and like is not None
+            if not same_order(like.shape, like.stride(), tensor.stride())
+            or (name in updated and protected and tensor.is_inference())
+        ]
+        self.copies_first = bool(self._copies) and self._copies[0][0] == 0
+        self._op, self._allocators = op, [allocator(like) for like in results]
+        idle = bool(results) and results[0] is not None and results[0].numel() == 0
+        self._launch = (lambda *_: None) if idle else op.prepare(call, op.named(examples), op.Outputs(*results))
+
+    def __call__(self, inputs: Any, overwrite: bool = False) -> Any:
+        """The op's Outputs. With `overwrite`, the first of them is the first input."""
+        op, copies = self._op, self._copies
+        if copies:
+            given, tensors = flat(inputs), list(flat(inputs))
+            for index, allocate, updated in copies:
+                tensors[index] = allocate().copy_(given[index].detach())
+                if updated:  # a rehearsal, so that a refusal comes before anything has changed
+                    given[index].detach().copy_(tensors[index])
+            inputs, overwrite = op.named(tensors), overwrite or (self.copies_first and op.overwrites)
+        made: Sequence[Any] = [allocate() for allocate in self._allocators[overwrite:]]
+        outputs = tuple.__new__(op.Outputs, (inputs[0], *made) if overwrite else made)
+        self._launch(inputs, outputs)
+        for index, _, updated in copies:
+            if updated:
+                given[index].detach().copy_(tensors[index])
+        if not outputs:
+            torch.autograd.graph.increment_version(flat(given if copies else inputs))
+        return outputs

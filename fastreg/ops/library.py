@@ -1,0 +1,114 @@
+"""An op's two `torch.library` forms: the kernel alone, and the whole call with its routing and its draw."""
+
+import typing
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastreg import torch_internals as internals
+from fastreg.ops import autograd
+from fastreg.ops.call import Call, arguments, flat, parameters
+from fastreg.ops.launcher import Launcher, empty
+from fastreg.ops.memo import remembered
+
+# Compilers' disk caches know a composite op by its name and arguments alone, so this is one of them.
+BUILD = f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))):x}"
+
+_LIBRARY = torch.library.Library("fastreg", "FRAGMENT")
+_TENSOR_TYPES = {Tensor: "Tensor{}", Tensor | None: "Tensor{}?", list[Tensor]: "Tensor{}[]"}
+
+
+def _parameters(op: Any, written: Any) -> str:
+    hints = typing.get_type_hints(op.Inputs).items()
+    tensors = [f"{_TENSOR_TYPES[hint].format(f'({name}!)' * (name in written))} {name}" for name, hint in hints]
+    return ", ".join([*tensors, *parameters(op.Settings)])
+
+
+def _returns(count: int, kind: str) -> str:
+    return kind if count == 1 else f"({', '.join([kind] * count)})"
+
+
+def composite(name: str, parameters: str, returns: str, body: Callable[..., Any]) -> Any:
+    """An op that Dynamo records as one node, and that whatever runs or traces the graph sees through."""
+    _LIBRARY.define(f"{name}({parameters}, str build) -> {returns}")
+    for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+        _LIBRARY.impl(name, internals.uncompiled(lambda *args: body(*args[:-1])), key)
+    return getattr(torch.ops.fastreg, name).default
+
+
+def register_whole(op: Any, inplace: bool) -> Any:
+    first = op.Inputs._fields[0]
+    returns = f"Tensor({first}!)" if inplace else _returns(op.results, "Tensor" if op.results == 1 else "Tensor?")
+    schema = _parameters(op, [*op.mutable, *[first] * inplace])
+    return composite(f"call_{op.name}{'_' * inplace}", schema, returns, lambda *args: op.run(*op.parse(args), inplace))
+
+
+def register(op: Any) -> Any:
+    """Autograd needs it pure, so it returns the updated inputs after its outputs, unless it has no outputs. It cannot
+    return None, so an empty tensor stands for that."""
+    copied, written = (op.mutable, ()) if op.Outputs._fields else ((), op.mutable)
+
+    def packed(call: Call, t: Any, outputs: Any) -> Any:
+        updated = [getattr(t, name) if name in op.updates(call) else None for name in copied]
+        found = tuple(flat(t)[0].new_empty(0) if value is None else value for value in (*outputs, *updated))
+        return found[0] if len(found) == 1 else found or None
+
+    def with_copies(call: Call, t: Any) -> Any:
+        updated = [name for name in copied if name in op.updates(call) and getattr(t, name) is not None]
+        return t._replace(**{name: getattr(t, name).clone() for name in updated}) if updated else t
+
+    def prepare(call: Call, t: Any) -> Launcher:
+        return Launcher(op, call, t)
+
+    def body(*args: Any) -> Any:
+        call, t = op.parse(args)
+        launcher = remembered(prepare, call, t)
+        t = with_copies(call, t)
+        return packed(call, t, launcher(t))
+
+    def fake(*args: Any) -> Any:
+        call, t = op.parse(args)
+        outputs = [None if spec is None else empty(spec, flat(t)[0].device) for spec in op.outputs(call, t)]
+        return packed(call, with_copies(call, t), outputs)
+
+    def keep(ctx: Any, inputs: tuple, output: Any) -> None:
+        call, t = op.parse(inputs)
+        found = output if isinstance(output, tuple) else (output,)
+        outputs = [None if spec is None else value for spec, value in zip(op.outputs(call, t), found, strict=False)]
+        ctx.present = [value is not None for value in outputs[: op.results]]
+        ctx.mark_non_differentiable(*found[op.results :])
+        autograd.Keeper(op, call._replace(wanted=autograd.wanted(t))).keep(ctx, t, tuple(outputs))
+
+    def differentiate(ctx: Any, *grads: Tensor) -> tuple:
+        grads = [grad if present else None for grad, present in zip(grads, ctx.present, strict=False)]  # type: ignore[assignment]
+        found = autograd.gradients(ctx, grads)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+    # A table that outlives the call is more than the memory pool of Inductor's CUDA graphs allows.
+    tags = (torch.Tag.cudagraph_unsafe,) if op.uploads else ()
+    schema = f"({_parameters(op, written)}) -> {_returns(len(op.Outputs._fields) + len(copied), 'Tensor')}"
+    registered = torch.library.custom_op(f"fastreg::{op.name}", body, mutates_args=written, schema=schema, tags=tags)
+    registered.register_fake(fake)
+    if op.backward:
+        registered.register_autograd(differentiate, setup_context=keep)
+    return registered
+
+
+def run(op: Any, call: Call, t: Any) -> Any:
+    """A routed call's result, through the registered op."""
+    if op.backward:  # a traced graph may be run with gradients later
+        call = call._replace(wanted=op.Inputs._fields)
+    found, specs = op.registered(*t, *arguments(call)), op.outputs(call, t)
+    if not specs:
+        return None
+    found = found if isinstance(found, tuple) else (found,)
+    for name, value in zip(op.mutable, found[len(specs) :], strict=True):
+        if name in op.updates(call) and getattr(t, name) is not None:
+            with torch.no_grad():
+                getattr(t, name).copy_(value)
+    results = [None if spec is None else value for spec, value in zip(specs[: op.results], found, strict=False)]
+    return results[0] if op.results == 1 else tuple(results)

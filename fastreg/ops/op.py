@@ -1,0 +1,208 @@
+"""An op is declared once, as a subclass of `Op`. Its autograd Function, its registered ops, its checks and its
+remembered plan all follow from that.
+
+Eagerly a kernel runs in the Function, or bare if no gradient is needed. Under a dispatch mode it runs in the registered
+op, which saves the same tensors. Dynamo records the whole call as one composite op, and compilers trace through that
+under their own dispatch modes.
+"""
+
+import functools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastreg import torch_internals as internals
+from fastreg.ops import autograd, library, route
+from fastreg.ops.call import Call, arguments, flat, from_arguments, grouped
+from fastreg.ops.draws import draw_seed
+from fastreg.ops.launcher import Launcher, check_memory, mismatch
+from fastreg.ops.layout import dense_strides
+from fastreg.ops.memo import remembered
+from fastreg.ops.route import Route
+
+Launch = Callable[[Any, Any], Any]  # takes an op's Inputs and Outputs
+
+
+class Plan(NamedTuple):
+    """What runs a call on tensors like the ones that it was made for."""
+
+    backend: str
+    reason: str | None  # why torch does the arithmetic, if it does
+    run: Callable[[Any], Any]  # from the Inputs to the result
+
+
+class Op:
+    """Subclass it, and make one instance. Tensors travel in NamedTuples, where an absent one is None.
+
+    A method's `t` is the Inputs. Only `reference`, `backward` and a launch may read their values.
+    """
+
+    name: str
+    Settings: Any  # a NamedTuple of strings, flags, numbers and other such tuples
+    Inputs: Any  # the first gives the device. The last may be a list, or `seed`, which is drawn if expected
+    Outputs: Any
+    results = 1  # how many of the first outputs the caller gets, as a tensor or a tuple. The rest are for backward
+    dtypes: Sequence[torch.dtype] = route.FLOATS  # of the first input, where the kernels' random numbers apply
+    mutable: Sequence[str] = ()  # the inputs that a call may update
+    overwrites = False  # whether the first output may take the first input's memory
+    uploads = False  # whether a launch keeps a table on the device
+
+    def strides(self, settings: Any, x: Tensor) -> tuple[int, ...]:
+        """How the kernel lays out the first input: the Call's strides."""
+        return dense_strides(x)
+
+    def obstacle(self, call: Call, t: Any) -> str | None:
+        """Why the kernel cannot take these settings or sizes, beyond what `expects` says."""
+        return None
+
+    def expects(self, call: Call, t: Any) -> Any:
+        """A Spec or None for each input. A tensor with other strides is copied; any other mismatch is refused."""
+        raise NotImplementedError
+
+    def outputs(self, call: Call, t: Any) -> Any:
+        """A Spec or None for each output."""
+        raise NotImplementedError
+
+    def updates(self, call: Call) -> Sequence[str]:
+        return self.mutable
+
+    def prepare(self, call: Call, like: Any, out: Any) -> Launch:
+        """The launch for Inputs and Outputs like these meta tensors."""
+        raise NotImplementedError
+
+    def preferred(self, call: Call, t: Any) -> Route | None:
+        """One of `route`'s rules for where "auto" finds torch faster."""
+        return None
+
+    def reference(self, call: Call, t: Any) -> Any:
+        """The result in torch's ops. Its random numbers are those of `call.backend`, for `self.seed(t)`."""
+        raise NotImplementedError(f"fastreg::{self.name} takes plain tensors only")
+
+    def saves(self, call: Call) -> Sequence[str]:
+        """The inputs and outputs that `backward` gets by name. A list comes last."""
+        return ()
+
+    # (call, *the results' gradients, **saved) -> Inputs of gradients. Without it, autograd goes through `reference`.
+    backward: Any = None
+
+    def breaks_graph(self, settings: Any) -> bool:
+        """Whether the call has to run outside a compiled graph."""
+        return False
+
+    # What follows from the declaration
+
+    def __init__(self) -> None:
+        self.listed = list[Tensor] in typing.get_type_hints(self.Inputs).values()
+        self._function = autograd.function(self)
+        self.registered = library.register(self)
+        self.composite = library.register_whole(self, False)
+        self.composite_in_place = library.register_whole(self, True) if self.overwrites else None
+        self._deciders = (self._decide, functools.partial(self._decide, inplace=True))
+
+    def __call__(self, settings: Any, t: Any, inplace: bool = False) -> Any:
+        return self.plan(Call(settings, route.requested), t, inplace).run(t)
+
+    def run(self, call: Call, t: Any, inplace: bool = False) -> Any:
+        return self.plan(call, t, inplace).run(t)
+
+    def plan(self, call: Call, t: Any, inplace: bool = False) -> Plan:
+        if not torch.compiler.is_dynamo_compiling():
+            return _recall(self._deciders[inplace], call, t)
+        if internals.exporting():
+            return self._in_torch(Call(call.settings, "torch"), "the model is being exported", inplace)
+        if self.breaks_graph(call.settings):
+            return Plan(call.backend, None, lambda t: _run_outside_graph(self, call, t))
+        composite = self.composite_in_place if inplace else self.composite
+        return Plan(call.backend, None, lambda t: composite(*t, *arguments(call), library.BUILD))
+
+    def seed(self, t: Any) -> Tensor:
+        return draw_seed(t[0].device) if t.seed is None else t.seed
+
+    def named(self, tensors: Sequence[Any]) -> Any:
+        """Undoes `flat`."""
+        return self.Inputs(*grouped(tensors, len(self.Inputs._fields)) if self.listed else tensors)
+
+    def parse(self, args: Sequence[Any]) -> tuple[Call, Any]:
+        """From the arguments of a registered or composite op."""
+        count = len(self.Inputs._fields)
+        return from_arguments(self.Settings, iter(args[count:])), self.Inputs(*args[:count])
+
+    def _decide(self, call: Call, t: Any, inplace: bool = False) -> Plan:
+        tensors = [tensor for tensor in flat(t) if tensor is not None]
+        if strays := [type(tensor).__name__ for tensor in tensors if not isinstance(tensor, Tensor)]:
+            raise TypeError(f"expected a tensor, but got {strays[0]}")
+        x, asked, routed = tensors[0], call.backend, call.shape is not None
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        backend, reason = Route(asked) if routed else route.for_tensors(asked, tensors, self.dtypes)
+        if reason:
+            call = Call(call.settings, backend)
+        else:
+            shape, strides = call[2:4] if routed else (tuple(x.shape), self.strides(call.settings, x))
+            wanted = call.wanted if self.backward is None else autograd.wanted(t) if tracked else ()
+            call = Call(call.settings, backend, shape, strides, wanted)
+            if not (reason := route.unreadable(tensors)):
+                check_memory(t)
+            if (refusal := mismatch(self, call, t, seeded=routed)) and routed:
+                raise RuntimeError(f"a tensor has changed since the forward pass: {refusal}")
+            reason = reason or refusal or ("a gradient is needed" if tracked and self.backward is None else None)
+            if asked == "auto" and (preferred := self.preferred(call, t)):
+                call, reason = call._replace(backend=preferred.backend), reason or preferred.reason
+        if not reason:
+            return Plan(backend, None, self._on_kernel(call, t, tracked, inplace))
+        if asked in route.KERNEL_BACKENDS and not routed and (x.is_nested or route.certainly(x.numel() != 0)):
+            return Plan("torch", reason, functools.partial(self._refuse, asked, reason, call.settings))
+        return self._in_torch(call, reason, inplace)
+
+    def _in_torch(self, call: Call, reason: str, inplace: bool) -> Plan:
+        if inplace:
+            return Plan(call.backend, reason, lambda t: t[0].copy_(self.reference(call, t)))
+        return Plan(call.backend, reason, lambda t: self.reference(call, t))
+
+    def _refuse(self, asked: str, reason: str, settings: Any, t: Any) -> None:
+        """Raise what torch raises for this call, or else BackendError, and change nothing."""
+        if not self.breaks_graph(settings):
+            copies = {name: internals.tree_map_only(Tensor, Tensor.clone, getattr(t, name)) for name in self.mutable}
+            with torch.random.fork_rng([]):
+                self.reference(Call(settings, "torch"), t._replace(**copies))
+        raise route.BackendError(f"the {asked} backend cannot run this call: {reason}")
+
+    def _on_kernel(self, call: Call, t: Any, tracked: bool, inplace: bool) -> Callable[[Any], Any]:
+        device, results, make = flat(t)[0].device, self.results, self.Inputs._make
+        draws = t._fields[-1] == "seed" and t.seed is None and self.expects(call, t)[-1] is not None
+        launcher, may_overwrite = None, False
+        if not internals.modes_are_active():
+            seed = torch.empty(1, dtype=torch.int64, device=device)
+            launcher = Launcher(self, call, t._replace(seed=seed) if draws else t)
+            keeper, may_overwrite = autograd.Keeper(self, call), inplace and not launcher.copies_first
+
+        @internals.uncompiled
+        def run(t: Any) -> Any:
+            if draws:
+                t = make((*t[:-1], draw_seed(device)))
+            overwrite = may_overwrite and _is_writable(t[0], tracked)
+            if launcher is None:
+                y = library.run(self, call, t)
+            elif tracked:
+                y = self._function.apply((launcher, keeper, t, overwrite), *flat(t))
+            else:
+                outputs = launcher(t, overwrite)
+                y = outputs[0] if results == 1 else outputs[:results] or None
+                if overwrite:
+                    torch.autograd.graph.increment_version(y)
+            return t[0].copy_(y) if inplace and not overwrite else y
+
+        return run
+
+
+def _is_writable(x: Tensor, tracked: bool) -> bool:
+    """Whether a kernel may overwrite x. Otherwise `copy_` does it, and refuses what torch refuses before writing."""
+    if tracked and (x.is_leaf or internals.is_view(x)):
+        return False
+    return not x.is_inference() or torch.is_inference_mode_enabled()
+
+
+_recall = internals.uncompiled(remembered)
+_run_outside_graph = internals.outside_graph(Op.run)

@@ -1,0 +1,215 @@
+"""What runs where: every rule and threshold.
+
+A call goes one of three ways. A kernel runs it; or torch does the arithmetic, on random numbers that the kernel draws;
+or torch does it all. Only the last gives other numbers, so nothing that can change between a forward pass and its
+recomputation leads to it: not gradient mode, hooks, dispatch modes or compilers.
+"""
+
+import functools
+import importlib
+import importlib.util
+import math
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from fastreg import torch_internals as internals
+from fastreg.ops.layout import dense_strides, sharing
+from fastreg_kernels.chain import Chain
+
+BACKENDS = ("auto", "numba", "triton", "torch")
+KERNEL_BACKENDS = ("numba", "triton")
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_LAUNCH_BOUND_BYTES = 1 << 20  # a GPU moves this in under a microsecond, and a launch from Python takes ten
+_GPU_SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication wins back the kernel's two launches
+_COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs some 50 µs a call
+_NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
+_FEW_DECISIONS = 4096
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class BackendError(RuntimeError):
+    """A forced backend has no kernel for this call."""
+
+
+class Route(NamedTuple):
+    backend: str  # whose random numbers: "numba", "triton" or "torch"
+    reason: str | None = None  # why torch does the arithmetic, if it does
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, but got {name!r}")
+    return name
+
+
+requested = _checked(os.environ.get("FASTREG_BACKEND") or "auto", "FASTREG_BACKEND")
+_open_blocks = {object(): requested}  # in the order in which they were entered
+_lock = threading.Lock()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run fastreg's ops on "auto", "numba", "triton" or "torch" inside the block.
+
+    A forced "numba" or "triton" runs that kernel or raises BackendError. Like torch's own backend flags the choice
+    holds for the whole process, so that autograd's threads see it too. The latest block that is still open counts.
+    """
+    global requested
+    block = object()
+    with _lock:
+        requested = _open_blocks[block] = _checked(name, "backend")
+    try:
+        yield
+    finally:
+        with _lock:
+            del _open_blocks[block]
+            requested = next(reversed(_open_blocks.values()))
+
+
+@functools.cache
+def kernels(name: str, module: str) -> ModuleType:
+    """A backend's launchers, imported at first use so that `import fastreg` loads neither Numba nor Triton."""
+    return importlib.import_module(f"fastreg_kernels.{'cpu' if name == 'numba' else 'gpu'}.{module}")
+
+
+def certainly(condition: Any) -> bool:
+    """A test of sizes, which counts as false where a compiler finds that it depends on the data."""
+    if isinstance(condition, torch.SymBool):
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
+    return bool(condition)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it is a compiler's stand-in, which has no values."""
+    return type(tensor) in internals.TRACED_TENSORS
+
+
+def captured() -> bool:
+    """Whether the model is being exported or traced into a program that has to run without fastreg."""
+    return internals.exporting() or torch.jit.is_tracing()
+
+
+def intercepted() -> bool:
+    """Whether something other than the tensors has a say in the route, or may keep what a call makes."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return (
+        internals.modes_are_active() or internals.transforms_are_active() or internals.duals_may_exist() or captured()
+    )
+
+
+# Whose random numbers
+
+
+@functools.cache
+def _numba_obstacle() -> str | None:
+    if reason := kernels("numba", "support").obstacle():
+        warnings.warn(f"fastreg has no CPU kernels, and uses torch's ops: {reason}", RuntimeWarning, stacklevel=2)
+    return reason
+
+
+def _is_foreign(tensor: Tensor) -> bool:
+    """Whether it cannot be combined with a plain tensor of random numbers."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return True
+    if is_traced(tensor):
+        return not internals.modes_are_active()
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def for_device(asked: str, device: torch.device) -> Route:
+    if asked == "torch":
+        return Route("torch", "the torch backend is selected")
+    if asked == "triton" or (device.type == "cuda" and asked == "auto"):
+        # Forced, Triton also takes CPU and meta tensors: its interpreter and offline compilation use them.
+        if _HAS_TRITON and device.type in ("cuda", "cpu", "meta"):
+            return Route("triton")
+        return Route("torch", f"there is no Triton kernel for {device}" if _HAS_TRITON else "Triton is not installed")
+    reason = _numba_obstacle() if device.type == "cpu" else f"there is no kernel for {device}"
+    return Route("torch" if reason else "numba", reason)
+
+
+def for_tensors(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> Route:
+    """The backend that serves such tensors. The first gives the device and the dtype."""
+    if captured():
+        return Route("torch", "the model is being exported or traced")
+    if any(map(_is_foreign, tensors)):
+        return Route("torch", "the tensor's values are not in plain strided memory")
+    if tensors[0].dtype not in dtypes:
+        return Route("torch", f"there is no kernel for {tensors[0].dtype}")
+    return for_device(asked, tensors[0].device)
+
+
+# Who does the arithmetic
+
+
+def unreadable(tensors: Sequence[Tensor]) -> str | None:
+    """Why a kernel cannot work on these tensors' memory, or None if it can."""
+    if internals.transforms_are_active():
+        return "a torch.func transform is active"
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES and not is_traced(tensor):
+            return f"{type(tensor).__name__} is not a plain tensor"
+        if internals.duals_may_exist() and forward_ad.unpack_dual(tensor).tangent is not None:
+            return "a tensor has a forward-mode derivative"
+        try:
+            if tensor.is_neg() or internals.is_zero_tensor(tensor) or tensor.untyped_storage() is None:
+                return "the tensor's values are not in its memory"
+        except RuntimeError:  # batched and sparse tensors have none
+            return "the tensor's values are not in plain strided memory"
+    return None
+
+
+# Where "auto" finds torch faster than a kernel that could run
+
+
+def _small_on_gpu(x: Tensor, limit: int) -> Route | None:
+    if x.is_cuda and certainly(x.numel() * x.element_size() < limit):
+        return Route("torch", f"the input is under {limit >> 20} MiB, where a GPU waits for launches")
+    return None
+
+
+def for_noise(x: Tensor) -> Route | None:
+    return _small_on_gpu(x, _LAUNCH_BOUND_BYTES)
+
+
+def for_shared_mask(x: Tensor, axes: int, kind: str) -> Route | None:
+    if not x.is_cpu:
+        return _small_on_gpu(x, _GPU_SHARED_MASK_BYTES)
+    if kind != "dropout" or not certainly(math.prod(x.shape[:axes]) <= _FEW_DECISIONS):
+        return None
+    if x.stride() != dense_strides(x):
+        return Route("numba", "the kernel would first copy the input")
+    shared = sharing(x.shape, x.stride(), axes)
+    return Route("numba", "its rows are narrow") if shared is None or 1 < shared.inner < _NARROW_ROW else None
+
+
+def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
+    if synchronised:
+        return None
+    if not x.is_cpu:
+        return for_noise(x)  # so that fused and unfused layers draw alike
+    # The reference would read the counter of a cumulative average.
+    if not is_traced(x) or chain.noise or (chain.norm == "batch" and chain.momentum is None):
+        return None
+    if torch.is_grad_enabled() and (chain.pre or chain.post or chain.window):  # Inductor stores their masks slowly
+        return None
+    # One pointwise pass is no slower at any size, and may join its neighbours.
+    pointwise = not (torch.is_grad_enabled() or chain.window or chain.norm == "batch")
+    small = x.numel() * x.element_size() < _COMPILED_CHAIN_BYTES
+    if pointwise or torch.fx.experimental.symbolic_shapes.statically_known_true(small):
+        return Route("numba", "the compiler's own code is as fast")
+    return None

@@ -1,0 +1,42 @@
+"""Moves a model's layers between torch's and fastreg's."""
+
+from typing import TypeVar
+
+import torch
+
+from fastreg import nn
+from fastreg.fusion.convert import make_fusing, make_plain
+from fastreg.nn.standin import is_stand_in, stock_class
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_OURS = {stock_class(ours): ours for ours in vars(nn).values() if isinstance(ours, type) and is_stand_in(ours)}
+
+
+def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+    return list(model.modules())
+
+
+def convert(model: Model) -> Model:
+    """Put the model's dropout and norm layers on fastreg's kernels, and make its Sequentials fuse. In place.
+
+    Modules, parameters, buffers, hooks and `state_dict` keys stay as they are, so an existing optimizer keeps working.
+    Subclasses of dropout and norms are left alone, as are Sequential subclasses with a forward of their own.
+    """
+    for module in modules_of(model):
+        if type(module) in _OURS:
+            module.__class__ = _OURS[type(module)]
+        elif type(module).forward is torch.nn.Sequential.forward and "forward" not in vars(module):
+            make_fusing(module)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, and give each layer that stands in for one of torch's that class. In place."""
+    for module in modules_of(model):
+        make_plain(module)
+        if is_stand_in(type(module)):
+            module.__class__ = stock_class(type(module))
+    return model

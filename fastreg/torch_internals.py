@@ -1,0 +1,148 @@
+"""Every private name of torch's that fastreg uses. Importing survives the loss of any of them.
+
+A lost name gives way to its fallback, which is right but may be slower. Without one, using it raises an error that
+names it. tests/test_internals.py fails for each name that the installed torch lacks.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Module
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+NAMES: list[str] = []
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    """`name` is "module:attribute"."""
+
+    def lost(*_: Any, **__: Any) -> Any:
+        raise RuntimeError(f"this needs {name.replace(':', '.')}, which torch {torch.__version__} lacks")
+
+    if name not in NAMES:
+        NAMES.append(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return lost if fallback is None else fallback
+
+
+def _later(name: str) -> Callable[..., Any]:
+    """For a function whose module is slow to import."""
+    NAMES.append(name)
+    return lambda *args, **kwargs: _find(name)(*args, **kwargs)
+
+
+# What is watching torch's ops
+
+transforms_are_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)  # their tensors show them
+_transforms = _find("torch._C._functorch:get_interpreter_stack")
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_function_modes = _find("torch._C:_len_torch_function_stack", lambda: 1)
+_early_modes = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1)
+_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks", False)
+_HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost") != "lost"
+_HAS_EXPORT_FLAG = _find("torch.compiler:_is_exporting_flag", "lost") != "lost"
+
+
+def vmap_is_active() -> bool:
+    return transforms_are_active() and any(level.key().name == "Vmap" for level in _transforms())
+
+
+def modes_are_active() -> bool:
+    """Whether a dispatch mode sees each op: a compiler's tracer, `FlopCounterMode` or the like."""
+    return bool(_dispatch_modes() or (_function_modes() and _early_modes()))
+
+
+def duals_may_exist() -> bool:
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def exporting() -> bool:
+    # Torch 2.11 answers is_exporting() with True under any torch.compile.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def saves_may_be_recomputed() -> bool:
+    """Whether this is either pass of a non-reentrant checkpoint, which pairs their saved tensors by position."""
+    if not _saved_tensor_hooks:
+        return True
+    hooks = _saved_tensor_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+# Tensors
+
+TRACED_TENSORS = (
+    _find("torch._subclasses.fake_tensor:FakeTensor", type(None)),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor", type(None)),
+)
+is_view = _find("torch:Tensor._is_view", lambda tensor: True)
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: False)  # then refused for its storage
+assert_on_device = _find("torch:_assert_async")
+standard_gamma = _find("torch:_standard_gamma", lambda shape: torch.distributions.Gamma(shape, 1).sample())
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+_has_storage = _find("torch._C:_has_storage", lambda tensor: False)
+_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards", False)
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that tensors share if they share a storage, fake ones included."""
+    return tensor.untyped_storage()._cdata if _has_storage(tensor) else id(tensor)
+
+
+def alike(*tensors: Tensor) -> Callable[..., bool]:
+    """Tests in one call for distinct tensors of these types, dtypes, devices, shapes, strides, needs of a gradient
+    and dispatch keys, which tell sparse, batched and lazily negated tensors apart."""
+    if not _TensorGuards:
+        return lambda *_: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# Modules
+
+BatchNormBase: Any = torch.nn.BatchNorm1d.__base__
+DropoutBase: Any = torch.nn.Dropout.__base__
+_GLOBAL_HOOKS = tuple(
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks", "lost")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+_MODULE_CALL = _find("torch.nn:Module._wrapped_call_impl", Module.__call__)
+
+
+def all_module_calls_are_watched() -> bool:
+    forward, before_forward, backward, before_backward = _GLOBAL_HOOKS
+    # FX replaces `__call__` while it traces.
+    return bool(forward or before_forward or backward or before_backward or Module.__call__ is not _MODULE_CALL)
+
+
+def has_hooks(layer: Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def is_compiled_in_place(layer: Module) -> bool:
+    return layer._compiled_call_impl is not None
+
+
+# Dynamo and the tracers
+
+_set_strategy = _find("torch._C._dynamo.eval_frame:set_code_exec_strategy", False)
+_Strategy = _find("torch._C._dynamo.eval_frame:_FrameExecStrategy", False)
+_skip = _find("torch._C._dynamo.eval_frame:_FrameAction.SKIP", "lost")
+outside_graph = _find("torch:_disable_dynamo", False) or torch.compiler.disable  # the public one imports Dynamo at once
+pad = _find("torch._C._nn:pad")  # as Dynamo records F.pad
+register_backend = _later("torch._dynamo:register_backend")
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep Dynamo from compiling a function that runs eagerly, or anything that it calls. It costs nothing a call."""
+    if not (_set_strategy and _Strategy) or _skip == "lost":
+        return torch.compiler.disable(function)
+    _set_strategy(function.__code__, _Strategy(_skip, _skip))
+    return function
