@@ -1,4 +1,4 @@
-"""Offline compilation of the shared steps. The interpreter rules it out in this process."""
+"""Offline compilation of the shared steps and of the norms over rows. The interpreter rules it out in this process."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("proofs", ["step_proofs"])
+@pytest.mark.parametrize("proofs", ["step_proofs", "row_proofs"])
 def test_machine_code(proofs):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", f"tests.gpu.{proofs}"]
