@@ -19,6 +19,7 @@ _STORED = {
     torch.bfloat16: I16,
     torch.int64: I64,
     torch.int32: I32,
+    torch.int16: I16,
     torch.uint8: I8,
     torch.bool: I8,
 }

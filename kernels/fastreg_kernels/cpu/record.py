@@ -46,8 +46,7 @@ class Record:
         slot = Buffer(self.ir, torch.int64) + len(slot_format(self._layout[:index]))
         if isinstance(kind, type) and issubclass(kind, tuple):
             return kind(*(getattr(Record(slot.ir, _nested(kind)), field) for field, _ in _nested(kind)))
-        value = slot[0]
-        value.ir.set_metadata("invariant.load", simd.builder.module.add_metadata([]))  # so that it leaves loops
+        value = simd.unchanging(slot[0])
         if isinstance(kind, torch.dtype):
             return Buffer(simd.builder.inttoptr(value.ir, self.ir.type), kind)
         return value.view(simd.F64) if issubclass(kind, float) else value

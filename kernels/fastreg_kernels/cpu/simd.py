@@ -205,6 +205,12 @@ def total(vector: Value) -> Value:
     return Value(builder.extract_element(vector.ir, I32(0)))
 
 
+def unchanging(loaded: Value) -> Value:
+    """Promise that no store of the kernel changes this load, so that it leaves loops with all that follows from it."""
+    loaded.ir.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return loaded
+
+
 def type_suffix(kind: ir.Type) -> str:
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{type_suffix(kind.element)}"

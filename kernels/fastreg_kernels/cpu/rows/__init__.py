@@ -13,7 +13,7 @@ from fastreg_kernels.cpu.dropout import prepare_bitmap
 from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.philox import MASK_SPAN
 from fastreg_kernels.cpu.rows.backward_kernel import COLUMNS, ROWS, backward_kernel
-from fastreg_kernels.cpu.rows.forward_kernel import forward_kernel
+from fastreg_kernels.cpu.rows.forward_kernel import STACK_WIDTH, forward_kernel
 from fastreg_kernels.cpu.rows.walk import Plan
 from fastreg_kernels.cpu.runtime import Kernel, Step
 from fastreg_kernels.cpu.simd import LANES
@@ -24,7 +24,7 @@ _CORES = 64  # the most that the tasks are meant to fill
 _FEWEST_SPLITS = 8  # where the rows are few and long
 _CHEAP_SPLIT = 32  # rows that are worth clearing and merging two lines of sums
 _LONGEST_SPLIT = 128  # bounds the rounding of those sums
-_AHEAD = 1024  # elements that cover the memory's latency
+_AHEAD = 4096  # elements that cover the memory's latency
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -63,6 +63,8 @@ def _launch(
 
 def prepare_forward(settings: Rows, like: Forward) -> Launch:
     plan = _plan(settings, like, [like.y, like.summed])
+    if plan.width > STACK_WIDTH and (settings.noise or like.residual is not None):
+        plan = plan._replace(streams=False)  # y's lines are in cache already
     step = Step(plan.rows, _ceil_div(_UNIT, max(plan.width, MASK_SPAN)))
     return _launch(forward_kernel(settings.norm, settings.noise), settings, like, plan, None, step)
 

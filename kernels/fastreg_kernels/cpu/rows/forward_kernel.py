@@ -5,6 +5,8 @@ The first walk finds a centre near the mean. The second sums deviations from it,
 
 from typing import Any
 
+import torch
+
 from fastreg_kernels.cpu import simd
 from fastreg_kernels.cpu.buffer import Buffer, finish_streaming, stack_buffer
 from fastreg_kernels.cpu.formulas import normalised, perturbed
@@ -54,7 +56,10 @@ def forward_kernel(norm: str, noise: str) -> Body:
         (a.x if a.residual is None else a.residual).prefetch(at.position + a.plan.ahead)
         y = row.scratch.load(at.column, at.mask)
         if a.summed is not None:
-            a.summed.write(at.position, y, a.plan.streams, at.mask)
+            bits = torch.int16 if a.y.dtype.itemsize == 2 else a.y.dtype  # halves are rounded already
+            a.summed.view(bits).write(
+                at.position, row.scratch.view(bits).load(at.column, at.mask), a.plan.streams, at.mask
+            )
         y = normalised(y - row.centre, row.scale, row.shift) if centres else y * row.scale
         weight, bias = (None if t is None else t.load(at.column, at.mask) for t in (a.weight, a.bias))
         if weight is not None:

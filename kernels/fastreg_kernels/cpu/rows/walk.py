@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fastreg_kernels.cpu import philox
 from fastreg_kernels.cpu.dropout import kept_at
 from fastreg_kernels.cpu.philox import MASK_SPAN
-from fastreg_kernels.cpu.simd import F64, I16, LANES, Value, first_lanes, fma, splat, total, where
+from fastreg_kernels.cpu.simd import F64, I16, LANES, Value, first_lanes, fma, splat, total, unchanging, where
 from fastreg_kernels.cpu.staging import inlined, staged
 
 _BLOCK = 32 * MASK_SPAN  # elements whose sums are taken in the working precision, before they are added in float64
@@ -55,7 +55,7 @@ def _decisions(noise: str, a: Any, row: Row, column: Value, vectors: int) -> lis
     if noise == "drop_path":
         return [kept_at(a.bitmap, row.index // a.plan.sample).view(I16) & 1 != 0] * vectors
     if a.bitmap is None:
-        return philox.kept(a.seed[0], row.start + column, a.terms.threshold)
+        return philox.kept(unchanging(a.seed[0]), row.start + column, a.terms.threshold)
     return [kept_at(a.bitmap, row.start + column + k * LANES) for k in range(vectors)]
 
 

@@ -122,7 +122,9 @@ def fastreg_row_backward(
     if WEIGHT:
         tl.store(partials + 2 * pitch * split + column, tl.sum(for_weight.to(tl.float64), 0, keep_dims=True), within)
     if BIAS:
-        tl.store(partials + 2 * pitch * split + pitch + column, tl.sum(for_bias.to(tl.float64), 0, keep_dims=True), within)
+        tl.store(
+            partials + 2 * pitch * split + pitch + column, tl.sum(for_bias.to(tl.float64), 0, keep_dims=True), within
+        )
 
 
 @Kernel
