@@ -45,6 +45,7 @@ _transforms = _find("torch._C._functorch:get_interpreter_stack")
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
 _function_modes = _find("torch._C:_len_torch_function_stack", lambda: 1)
 _early_modes = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1)
+_is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 _saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks", False)
 _HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost") != "lost"
 _HAS_EXPORT_FLAG = _find("torch.compiler:_is_exporting_flag", "lost") != "lost"
@@ -66,6 +67,19 @@ def duals_may_exist() -> bool:
 def exporting() -> bool:
     # Torch 2.11 answers is_exporting() with True under any torch.compile.
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def torch_is_watched() -> bool:
+    """Any of the above, or a trace. Every eager call asks, so it makes no call in Python."""
+    return bool(
+        _dispatch_modes()
+        or transforms_are_active()
+        or _is_tracing()
+        or not (_HAS_DUAL_LEVEL and _HAS_EXPORT_FLAG)
+        or forward_ad._current_level >= 0
+        or torch.compiler._is_exporting_flag
+        or (_function_modes() and _early_modes())
+    )
 
 
 def saves_may_be_recomputed() -> bool:

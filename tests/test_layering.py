@@ -1,4 +1,4 @@
-"""Imports go one way."""
+"""Imports go one way, and only one module of each package knows torch's private names."""
 
 import ast
 from pathlib import Path
@@ -6,40 +6,66 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# Each imports only from itself and from rows above it. "fastreg" is the package's own names.
 LEVELS = [
+    ("fastreg_kernels.torch_internals", "fastreg_kernels.steps"),
     ("fastreg_kernels",),
+    ("fastreg_kernels.cpu", "fastreg_kernels.gpu"),
+    ("fastreg.torch_internals",),
     ("fastreg.ops",),
-    ("fastreg.nn", "fastreg.fusion", "fastreg.augment", "fastreg.training"),
-    ("fastreg.pipeline", "fastreg.bench"),
-    ("fastreg.cli", "fastreg.__main__"),
+    ("fastreg.fusion",),
+    ("fastreg.nn", "fastreg.augment"),
+    ("fastreg.training",),
+    ("fastreg.tools",),
+    ("fastreg",),
+    ("fastreg.pipeline",),
+    ("fastreg.bench",),
+    ("fastreg.cli",),
+    ("fastreg.__main__",),
 ]
-SOURCES = {
-    ".".join(path.relative_to(root).with_suffix("").parts): path
+LEVEL = {folder: level for level, folders in enumerate(LEVELS) for folder in folders}
+TREES = {
+    ".".join(path.relative_to(root).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
     for root, package in ((ROOT, "fastreg"), (ROOT / "kernels", "fastreg_kernels"))
     for path in (root / package).rglob("*.py")
 }
 
 
-def level(module):
-    """The package's own names are for the pipeline and the benchmarks, which use them as a user would."""
-    found = (i for i, packages in enumerate(LEVELS) if f"{module}.".startswith(tuple(f"{p}." for p in packages)))
-    return next(found, 3)
+def folder(name):
+    return max((each for each in LEVEL if f"{name}.".startswith(f"{each}.")), key=len)
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("tier", range(len(LEVELS)))
-def test_nothing_imports_from_above(tier):
-    modules = [module for module in SOURCES if level(module) == tier]
-    ours = [(module, name) for module in modules for name in imports(SOURCES[module]) if name.startswith("fastreg")]
-    assert ours
-    assert [(module, name) for module, name in ours if level(name) > tier] == []
+@pytest.mark.parametrize("importer", LEVEL)
+def test_a_folder_imports_only_from_lower_ones(importer):
+    modules = [module for module in TREES if folder(module) == importer]
+    ours = [(module, name) for module in modules for name in imports(TREES[module]) if name.startswith("fastreg")]
+    assert modules
+    assert [pair for pair in ours if folder(pair[1]) != importer and LEVEL[folder(pair[1])] >= LEVEL[importer]] == []
+
+
+def test_every_folder_has_a_level():
+    assert [module for module in TREES if folder(module) == "fastreg"] == ["fastreg.__init__"]
+
+
+def test_private_names_of_torch_and_frames_stay_out():
+    def private(name):
+        root, *parts = name.split(".")
+        return root in ("torch", "sys") and any(part[0] == "_" and part[-1] != "_" for part in parts if part)
+
+    found = []
+    for module, tree in TREES.items():
+        attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        if not module.endswith("torch_internals"):
+            found += [(module, name) for name in (*imports(tree), *attributes) if "(" not in name and private(name)]
+    assert found == []
 
 
 def test_kernels_is_not_a_package():

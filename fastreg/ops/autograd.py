@@ -25,18 +25,22 @@ class Keeper:
         self.op, self.call, self.names = op, call, tuple(name for name in saves if name not in _EXACT)
         self._exact = [(name, fields.index(name)) for name in saves if name in _EXACT]
         self._saved = [fields.index(name) for name in self.names]
+        self.reach = max([fields.index(name) + 1 for name in call.wanted], default=0)  # the inputs that autograd needs
 
     def keep(self, ctx: Any, inputs: tuple, outputs: tuple) -> None:
         values = (*inputs, *outputs)
         ctx.kept = (self.op, self.call, self.names, {name: values[index] for name, index in self._exact})
         if self._saved:
-            ctx.save_for_backward(*flat([values[index] for index in self._saved]))
+            saved = [values[index] for index in self._saved]
+            ctx.save_for_backward(*flat(saved) if self.op.listed else saved)
 
 
 @internals.uncompiled
 def gradients(ctx: Any, grads: Sequence[Tensor | None]) -> Any:
     """The op's Inputs of gradients."""
     op, call, names, exact = ctx.kept
+    if not names:
+        return op.backward(call, *grads, **exact)
     saved = grouped(ctx.saved_tensors, len(names)) if op.listed else ctx.saved_tensors
     return op.backward(call, *grads, **dict(zip(names, saved)), **exact)  # noqa: B905  # the keyword would double its cost
 
@@ -55,7 +59,8 @@ def function(op: Any) -> Any:
 
     @internals.uncompiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
-        return None, *flat(gradients(ctx, grads))
+        found = gradients(ctx, grads)
+        return None, *(flat(found) if op.listed else found)  # Nones past the inputs are ignored
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(f"{op.name.title().replace('_', '')}Function", (torch.autograd.Function,), methods)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastreg import torch_internals as internals
 from fastreg.ops import library, route
+from fastreg_kernels.torch_internals import empty_strided_cpu
 
 _SEEDS = 2**63 - 1
 _latest: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()  # for each trace in progress
@@ -50,7 +51,13 @@ def ordered(
     return call
 
 
-# A Philox key. It stays on the device, so graph replays get fresh ones.
+def plain_seed(device: torch.device) -> Tensor:
+    """A Philox key, where nothing watches. It stays on the device, so graph replays get fresh ones."""
+    if device.type == "cpu":  # the same number, sooner
+        return empty_strided_cpu((1,), (1,), torch.int64).random_(_SEEDS)
+    return torch.randint(_SEEDS, (1,), device=device)
+
+
 draw_seed = ordered(
     "draw_seed",
     "Device device",

@@ -1,6 +1,7 @@
 """The one way to a kernel. Launches take raw pointers, so all that guards them is here and in an op's `expects`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -54,10 +55,6 @@ def empty(spec: Spec, device: torch.device | str) -> Tensor:
     return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
 
 
-def _absent() -> None:
-    return None
-
-
 class Launcher:
     """Lays out inputs like the given ones, allocates the outputs and launches. It keeps no tensor."""
 
@@ -75,7 +72,7 @@ class Launcher:
         def allocator(like: Tensor | None) -> Callable[[], Any]:
             if like is not None and not is_dense(like.shape, like.stride()):
                 raise RuntimeError(f"fastreg::{op.name} needs dense strides, but got {list(like.stride())}")
-            return _absent if like is None else route.kernels(call.backend, "memory").allocator(like, device)
+            return type(None) if like is None else route.kernels(call.backend, "memory").allocator(like, device)
 
         examples, results = (
             [None if spec is None else empty(spec, "meta") for spec in specs]
@@ -104,7 +101,7 @@ class Launcher:
                 if updated:  # a rehearsal, so that a refusal comes before anything has changed
                     given[index].detach().copy_(tensors[index])
             inputs, overwrite = op.named(tensors), overwrite or (self.copies_first and op.overwrites)
-        made: Sequence[Any] = [allocate() for allocate in self._allocators[overwrite:]]
+        made = map(operator.call, self._allocators[overwrite:])
         outputs = tuple.__new__(op.Outputs, (inputs[0], *made) if overwrite else made)
         self._launch(inputs, outputs)
         for index, _, updated in copies:

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastreg import torch_internals as internals
 from fastreg.ops import route
 from fastreg.ops.call import SEED, Call, Spec
-from fastreg.ops.dropout import Noise, Noised, Output, Perturb, applied, drawn
-from fastreg.ops.launcher import empty
+from fastreg.ops.draws import plain_seed
+from fastreg.ops.dropout import Noise, Noised, Output, Perturb, applied, drawn, perturb_op
+from fastreg.ops.launcher import Launcher, empty
 from fastreg.ops.layout import sharing, strides_for
 from fastreg.ops.op import Launch, Op
 from fastreg_kernels.noise import MASKED, terms
@@ -28,6 +30,10 @@ def _masker(backend: str, noise: Noise, like: Tensor, counted: bool = False) -> 
         y.copy_(contiguous)
 
     return rearranged
+
+
+def _decisions(x: Tensor, axes: int) -> tuple[int, ...]:
+    return (*x.shape[:axes], *[1] * (x.dim() - axes))
 
 
 class DropFeatures(Perturb):
@@ -54,13 +60,25 @@ class DropFeatures(Perturb):
     def preferred(self, call: Call, t: Noised) -> route.Route | None:
         return route.for_shared_mask(t.x, call.settings.axes, call.settings.kind)
 
+    def prepare_reference(self, call: Call, t: Noised) -> Callable[[Noised], Tensor]:
+        """Up to some megabytes this is the usual route, so its draw is prepared too."""
+        (kind, p, axes, _), device = call.settings, t.x.device
+        if kind != "dropout" or call.backend != "numba" or t.seed is not None or route.intercepted():
+            return super().prepare_reference(call, t)
+        if math.prod(shape := _decisions(t.x, axes)) > route.FEW_DECISIONS:
+            return super().prepare_reference(call, t)
+        ones = torch.ones(shape, dtype=t.x.dtype, device=device)
+        example = Noised(ones, empty(SEED, device))
+        draw = Launcher(perturb_op, Call(Noise(kind, p), call.backend, shape, ones.stride()), example)
+        return internals.uncompiled(lambda t: t.x * draw(Noised(ones, plain_seed(device))).y)
+
     def reference(self, call: Call, t: Noised) -> Tensor:
         x, (kind, p, axes, _) = t.x, call.settings
         if call.backend == "torch" and kind == "alpha_dropout":
             return torch.feature_alpha_dropout(x, p, True)
         if call.backend == "torch" and axes == 2:
             return torch.feature_dropout(x, p, True)
-        shape = (*x.shape[:axes], *[1] * (x.dim() - axes))
+        shape = _decisions(x, axes)
         if call.backend == "torch":
             return x * x.new_empty(shape).bernoulli_(1 - p).div_(1 - p or 1)
         return applied(call.settings, x, call.backend, Spec(shape, x.dtype, strides_for(shape)), self.seed(t))

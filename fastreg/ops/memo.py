@@ -66,9 +66,9 @@ forget = _variants.cache_clear  # for tests that replace a part of what decides
 def remembered(decide: Callable[[Any, Any], Decision], call: Any, inputs: Sequence[Any]) -> Decision:
     """`decide(call, inputs)`, which may depend on neither the tensors' values nor their addresses, and may not keep
     them. The first tensor is never None."""
-    if route.intercepted():
+    if internals.torch_is_watched():
         return decide(call, inputs)
-    tensors = flat(inputs)
+    tensors = flat(inputs) if type(inputs[-1]) is list else inputs
     try:
         variants = _variants(decide, call, torch.is_grad_enabled(), tensors[0].shape, len(tensors))
     except (AttributeError, RuntimeError, TypeError):  # not a tensor, a nested one, or of a symbolic size

@@ -17,7 +17,7 @@ from torch import Tensor
 from fastreg import torch_internals as internals
 from fastreg.ops import autograd, library, route
 from fastreg.ops.call import Call, arguments, flat, from_arguments, grouped
-from fastreg.ops.draws import draw_seed
+from fastreg.ops.draws import draw_seed, plain_seed
 from fastreg.ops.launcher import Launcher, check_memory, mismatch
 from fastreg.ops.layout import dense_strides
 from fastreg.ops.memo import remembered
@@ -81,6 +81,9 @@ class Op:
         """The result in torch's ops. Its random numbers are those of `call.backend`, for `self.seed(t)`."""
         raise NotImplementedError(f"fastreg::{self.name} takes plain tensors only")
 
+    def prepare_reference(self, call: Call, t: Any) -> Callable[[Any], Any]:
+        return lambda t: self.reference(call, t)
+
     def saves(self, call: Call) -> Sequence[str]:
         """The inputs and outputs that `backward` gets by name. A list comes last."""
         return ()
@@ -112,7 +115,7 @@ class Op:
         if not torch.compiler.is_dynamo_compiling():
             return _recall(self._deciders[inplace], call, t)
         if internals.exporting():
-            return self._in_torch(Call(call.settings, "torch"), "the model is being exported", inplace)
+            return self._in_torch(Call(call.settings, "torch"), t, "the model is being exported", inplace)
         if self.breaks_graph(call.settings):
             return Plan(call.backend, None, lambda t: _run_outside_graph(self, call, t))
         composite = self.composite_in_place if inplace else self.composite
@@ -154,12 +157,11 @@ class Op:
             return Plan(backend, None, self._on_kernel(call, t, tracked, inplace))
         if asked in route.KERNEL_BACKENDS and not routed and (x.is_nested or route.certainly(x.numel() != 0)):
             return Plan("torch", reason, functools.partial(self._refuse, asked, reason, call.settings))
-        return self._in_torch(call, reason, inplace)
+        return self._in_torch(call, t, reason, inplace)
 
-    def _in_torch(self, call: Call, reason: str, inplace: bool) -> Plan:
-        if inplace:
-            return Plan(call.backend, reason, lambda t: t[0].copy_(self.reference(call, t)))
-        return Plan(call.backend, reason, lambda t: self.reference(call, t))
+    def _in_torch(self, call: Call, t: Any, reason: str, inplace: bool) -> Plan:
+        run = self.prepare_reference(call, t)
+        return Plan(call.backend, reason, (lambda t: t[0].copy_(run(t))) if inplace else run)
 
     def _refuse(self, asked: str, reason: str, settings: Any, t: Any) -> None:
         """Raise what torch raises for this call, or else BackendError, and change nothing."""
@@ -170,23 +172,23 @@ class Op:
         raise route.BackendError(f"the {asked} backend cannot run this call: {reason}")
 
     def _on_kernel(self, call: Call, t: Any, tracked: bool, inplace: bool) -> Callable[[Any], Any]:
-        device, results, make = flat(t)[0].device, self.results, self.Inputs._make
+        device, make, function, results = flat(t)[0].device, tuple.__new__, self._function, self.results
         draws = t._fields[-1] == "seed" and t.seed is None and self.expects(call, t)[-1] is not None
-        launcher, may_overwrite = None, False
+        launcher, keeper, draw, may_overwrite = None, None, draw_seed, False
         if not internals.modes_are_active():
-            seed = torch.empty(1, dtype=torch.int64, device=device)
-            launcher = Launcher(self, call, t._replace(seed=seed) if draws else t)
-            keeper, may_overwrite = autograd.Keeper(self, call), inplace and not launcher.copies_first
+            seeded = t._replace(seed=torch.empty(1, dtype=torch.int64, device=device)) if draws else t
+            launcher, keeper, draw = Launcher(self, call, seeded), autograd.Keeper(self, call), plain_seed
+            may_overwrite = inplace and not launcher.copies_first
 
         @internals.uncompiled
         def run(t: Any) -> Any:
             if draws:
-                t = make((*t[:-1], draw_seed(device)))
+                t = make(self.Inputs, (*t[:-1], draw(device)))
             overwrite = may_overwrite and _is_writable(t[0], tracked)
-            if launcher is None:
+            if launcher is None or keeper is None:
                 y = library.run(self, call, t)
             elif tracked:
-                y = self._function.apply((launcher, keeper, t, overwrite), *flat(t))
+                y = function.apply((launcher, keeper, t, overwrite), *(flat(t) if self.listed else t[: keeper.reach]))
             else:
                 outputs = launcher(t, overwrite)
                 y = outputs[0] if results == 1 else outputs[:results] or None

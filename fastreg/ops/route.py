@@ -31,10 +31,11 @@ KERNEL_BACKENDS = ("numba", "triton")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _LAUNCH_BOUND_BYTES = 1 << 20  # a GPU moves this in under a microsecond, and a launch from Python takes ten
-_GPU_SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication wins back the kernel's two launches
+_SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication is as fast, and needs no Python in backward
+_BFLOAT16_MASK_BYTES = 2 << 20  # the same where torch's arithmetic is slow
 _COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs some 50 µs a call
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
-_FEW_DECISIONS = 4096
+FEW_DECISIONS = 16384
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -104,11 +105,7 @@ def captured() -> bool:
 
 def intercepted() -> bool:
     """Whether something other than the tensors has a say in the route, or may keep what a call makes."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return (
-        internals.modes_are_active() or internals.transforms_are_active() or internals.duals_may_exist() or captured()
-    )
+    return torch.compiler.is_dynamo_compiling() or internals.torch_is_watched()
 
 
 # Whose random numbers
@@ -188,9 +185,12 @@ def for_noise(x: Tensor) -> Route | None:
 
 def for_shared_mask(x: Tensor, axes: int, kind: str) -> Route | None:
     if not x.is_cpu:
-        return _small_on_gpu(x, _GPU_SHARED_MASK_BYTES)
-    if kind != "dropout" or not certainly(math.prod(x.shape[:axes]) <= _FEW_DECISIONS):
+        return _small_on_gpu(x, _SHARED_MASK_BYTES)
+    if kind != "dropout" or not certainly(math.prod(x.shape[:axes]) <= FEW_DECISIONS):
         return None
+    limit = _BFLOAT16_MASK_BYTES if x.dtype == torch.bfloat16 else _SHARED_MASK_BYTES
+    if certainly(x.numel() * x.element_size() < limit):
+        return Route("numba", "torch multiplies as fast")
     if x.stride() != dense_strides(x):
         return Route("numba", "the kernel would first copy the input")
     shared = sharing(x.shape, x.stride(), axes)
