@@ -1,0 +1,171 @@
+"""Whole models, each side in its own process, with glibc's default settings: python -m benchmarks.models NAME..."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fastreg
+from benchmarks.native import ROOT
+from fastreg.bench import measure, report
+from fastreg.bench.case import OURS, TOLERANCE, Group, Settings, Target, WrongResult, compiled
+from fastreg.tools.compare import differences
+from fastreg.tools.timing import saved_bytes
+
+RESULTS = ROOT / "benchmarks" / "results" / "models"
+
+
+def forward_backward(model, forward, inputs, dtype):
+    """A step without a loss or an optimizer: backward starts from a fixed gradient for the first output."""
+    grads = []
+
+    def step():
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            y = tree_leaves(forward(*inputs))[0]
+        if not grads:
+            grads.append(torch.randn_like(y))
+        y.backward(grads)
+
+    return step
+
+
+class Model(NamedTuple):
+    title: str
+    build: Callable  # gives the stock model, in training mode, and a tuple of its inputs
+    targets: tuple[Target, ...]
+    dtype: torch.dtype = torch.float32  # bfloat16 means autocast
+    backend: str | None = None  # what compiles fastreg's side, after `convert`
+    step: Callable = forward_backward
+    requires: tuple[str, ...] = ()
+
+
+def transformer_encoder():
+    layer = torch.nn.TransformerEncoderLayer(128, 8, 512, batch_first=True)
+    return torch.nn.TransformerEncoder(layer, 2), (torch.randn(32, 256, 128),)
+
+
+def hub_model(name, batch, length):
+    """The body of a model from the hub, on full sequences."""
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(name, use_cache=False).train()
+    return model, (torch.randint(model.config.vocab_size, (batch, length)),)
+
+
+_minilm = partial(hub_model, "sentence-transformers/all-MiniLM-L6-v2", 16, 256)
+_distilgpt2 = partial(hub_model, "distilbert/distilgpt2", 2, 1024)
+_from_hub = partial(Model, requires=("transformers",))
+
+MODELS = {
+    "transformer_encoder": Model("nn.TransformerEncoder, width 128, 32×256", transformer_encoder, (Target(2.5),)),
+    "minilm": _from_hub("all-MiniLM-L6-v2, 16×256", _minilm, (Target(1.35),)),
+    "minilm_bfloat16": _from_hub("all-MiniLM-L6-v2, 16×256", _minilm, (Target(2.2),), torch.bfloat16),
+    "distilgpt2": _from_hub("distilgpt2's body, 2×1,024", _distilgpt2, (Target(), Target(quantity="saved_bytes"))),
+    "distilgpt2_bfloat16": _from_hub(
+        "distilgpt2's body, 2×1,024", _distilgpt2, (Target(2.3), Target(3, quantity="saved_bytes")), torch.bfloat16
+    ),
+}
+
+_step = None  # in a side's process
+
+
+def _build(row, side):
+    torch.manual_seed(0)
+    model, inputs = row.build()
+    if side == OURS:
+        fastreg.convert(model)
+    backend = {OURS: row.backend, "eager": None, "compile": "inductor"}[side]
+    return model, compiled(model, backend) if backend else model, inputs
+
+
+def check(name):
+    """Hold fastreg's step against stock's. Rounding flips some gates, and every flip changes a gradient wholly."""
+    row = MODELS[name]
+    model, forward, inputs = _build(row, OURS)
+    with torch.autocast("cpu", torch.bfloat16, enabled=row.dtype == torch.bfloat16):
+        found = differences(model, forward, inputs, {})
+    bound = 10 * TOLERANCE[row.dtype]
+    for what, difference in found.items():
+        if not difference <= (bound**0.5 if what == "gradients" else bound):
+            raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
+    return found
+
+
+def prepare(name, side):
+    """Take the first step, which compiles, and count what it saves."""
+    global _step
+    row = MODELS[name]
+    _step = row.step(*_build(row, side), row.dtype)
+    return saved_bytes(_step)
+
+
+def time_step():
+    start = perf_counter()
+    _step()
+    return perf_counter() - start
+
+
+def _process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def run(name, sides, rounds):
+    """The sides take one step each in turn, so that a change in the machine's speed affects them all alike."""
+    with ExitStack() as stack:
+        processes = {side: stack.enter_context(_process()) for side in sides}
+        prepared = {side: process.submit(prepare, name, side) for side, process in processes.items()}
+        saved = {side: future.result() for side, future in prepared.items()}
+        samples = {side: [] for side in sides}
+        for _ in range(rounds):
+            for side, process in processes.items():
+                samples[side].append(process.submit(time_step).result())
+    return samples, saved
+
+
+def result_of(name, samples, saved):
+    row = MODELS[name]
+    seconds = {side: statistics.median(taken) for side, taken in samples.items()}
+    case = {"name": name, "seconds": seconds, "samples": samples, "saved_bytes": saved}
+    case |= {"copy_seconds": None, "ceiling_share": None, "notes": {}}
+    conditions = measure.conditions(Settings(dtype=row.dtype), {})
+    return measure.group_result(Group(name, row.title, (), row.targets, row.requires), conditions, [case])
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("names", nargs="+", choices=MODELS, metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=7, help="timed steps of each side")
+    parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, and record nothing")
+    parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
+    parser.add_argument("--check", action="store_true", help="only hold fastreg's step against stock's")
+    arguments = parser.parse_args()
+    if tuned := [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES", "THP_MEM_ALLOC"))]:
+        parser.error(f"these runs are for the allocator's default settings: unset {', '.join(tuned)}")
+    sides = [OURS, "eager", *["compile"] * (not arguments.no_compile)]
+    for name in arguments.names:
+        if arguments.check:
+            print(name, check(name))
+        elif arguments.warm:
+            run(name, [side for side in sides if side != "eager"], 0)
+        else:
+            result = result_of(name, *run(name, sides, arguments.rounds))
+            print(report.case_table(result), report.markdown(report.summary_rows(result)), sep="\n\n", end="\n\n")
+            if not arguments.no_compile:
+                RESULTS.mkdir(exist_ok=True)
+                text = json.dumps(result, indent=1, ensure_ascii=False)
+                (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
