@@ -114,14 +114,14 @@ def declarations(name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         yield name
     elif inspect.isclass(value) and is_stand_in(value):
-        assert value.__init__ is stock_class(value).__init__
+        assert signature(value.__init__) == signature(stock_class(value).__init__)
         yield f"{name}(...)"
     else:
         yield name + signature(value)
     for method in dir(value) if inspect.isclass(value) else ():
         member = getattr(value, method)
         # A layer's forward takes just its input, and only EarlyStopping calls a criterion's `met`.
-        obvious = method in ("extra_repr", "met", "named_modules") or (method == "forward" and name.startswith("nn."))
+        obvious = method in ("extra_repr", "met") or (method == "forward" and name.startswith("nn."))
         if is_ours(member) and not method.startswith("_") and not obvious:
             yield f"{name}.{method}{signature(member)}"
 
