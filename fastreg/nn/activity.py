@@ -1,11 +1,14 @@
-"""Penalties on a layer's output, for sparse codes."""
+"""Penalties on a layer's output, for sparse codes.
 
-import itertools
-import sys
+torch tells a layer neither which model it is part of nor when a pass begins, so the layers count calls. A call is open
+until `activity_loss` reads it or a backward pass frees its graph.
+"""
+
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,33 +19,18 @@ from fastreg.nn import functional as F
 from fastreg.ops.penalty import check_coefficients
 from fastreg.torch_internals import exporting
 
-_MODULE_CALL = Module.__call__.__code__
-_serial_numbers = itertools.count()
+KEPT_CALLS = 16  # a layer keeps the graphs of this many; the others last as long as their outputs' graphs
+
+_clock = 0  # the calls of all layers so far
 
 
-@dataclass
-class _Record:
-    """A layer's penalty, summed over its calls in one forward pass."""
-
-    root: int  # the id of the outermost module of that pass
-    serial: int  # of the pass: later ones are higher
+@dataclass(eq=False)
+class _Call:
     value: Tensor
 
 
-def _current_pass() -> tuple[int, int]:
-    """The root and the serial number of the forward pass in progress.
-
-    torch tells a layer neither which model it is part of nor when a pass begins. The outermost module call on the stack
-    is both, so its frame is given a number that lasts as long as the call.
-    """
-    frame: FrameType | None = sys._getframe()
-    outermost = None
-    while frame:
-        if frame.f_code is _MODULE_CALL:
-            outermost = frame
-        frame = frame.f_back
-    variables: dict[str, Any] = outermost.f_locals if outermost else {"self": None}
-    return id(variables["self"]), variables.setdefault("<fastreg pass>", next(_serial_numbers))
+def _no_calls() -> dict[str, Any]:
+    return {"_open": {}, "_kept": [], "_constant": None, "_observed": None, "_closed": [], "_closed_at": -1}
 
 
 class ActivityPenalty(Module):
@@ -50,64 +38,137 @@ class ActivityPenalty(Module):
 
     _is_impure = True  # for FX, which would remove a call whose result is not used
 
+    if TYPE_CHECKING:  # TorchScript would refuse these types
+        _open: dict[int, weakref.ref[_Call]]  # the training calls that have a graph, by their time
+        _kept: list[_Call]
+        _constant: _Call | None  # the sum of the training calls that have none
+        _observed: _Call | None  # the last call, if it was in eval or without gradients
+        _closed: list[_Call]
+        _closed_at: int
+
     def __init__(self, l1: float = 0, l2: float = 0) -> None:
         super().__init__()
         check_coefficients(l1=l1, l2=l2)
         self.l1, self.l2 = l1, l2
-        self._record: _Record | None = None
+        vars(self).update(_no_calls())
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            self._measure(input)
+            input = self._measure(input)
         return input
 
-    def _measure(self, input: Tensor) -> None:
+    def _measure(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             if self.training:  # the traced module keeps this layer, so that training it keeps its penalty
-                input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined]
+                return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined, return-value]
         elif not exporting() and not torch.jit.is_tracing():
-            self._keep(F.activity_penalty(input, self.l1, self.l2))
+            return self._record_call(input, F.activity_penalty(input, self.l1, self.l2))
+        return input
 
     @torch._disable_dynamo
-    def _keep(self, value: Tensor) -> None:
+    def _record_call(self, input: Tensor, value: Tensor) -> Tensor:
+        global _clock
         if torch._C._current_graph_task_id() != -1:  # checkpointing is repeating a call that has been counted
-            return
+            return input.view_as(input)
         if getattr(self, "_is_replica", False):
             raise RuntimeError("DataParallel would lose this ActivityPenalty: use DistributedDataParallel")
         if self.training and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             raise RuntimeError("an ActivityPenalty gets no gradient inside a reentrant checkpoint: use_reentrant=False")
-        root, serial = _current_pass()
-        if self._record and self._record.serial == serial:
-            value = value + self._record.value
-        self._record = _Record(root, serial, value)
-        if value.requires_grad:
-            value.register_hook(_Release(self._record))
+        _clock = time = _clock + 1
+        call, learning = _Call(value), self._learning()
+        self._closed, self._observed = [], None if learning else call
+        if not value.requires_grad:
+            if learning:
+                self._constant = _Call(_total([self._constant, call])) if self._constant else call
+            return input
+
+        output = input.view_as(input)
+        spend = partial(_spend, weakref.ref(self), weakref.ref(call), time)
+        value.register_hook(spend)
+        (output if input.is_leaf else input).register_hook(spend)  # a leaf would collect a hook from every step
+        if learning:
+            if self._lost():  # one dead entry is enough to tell
+                self._open = dict([next(iter(self._open.items()))])
+            self._open[time], self._kept = weakref.ref(call), [*self._kept[1 - KEPT_CALLS :], call]
+            output.grad_fn.metadata["activity penalty"] = call  # type: ignore[union-attr, index]
+        return output
+
+    def _learning(self) -> bool:
+        return self.training and torch.is_grad_enabled()
+
+    def _lost(self) -> bool:
+        """Whether the oldest open call has been freed."""
+        return bool(self._open) and next(iter(self._open.values()))() is None
+
+    def _sum_is_due(self) -> bool:
+        """Whether a read is after the training calls, and not a later look at the model."""
+        return bool(self._open or self._constant) and (self._observed is None or self._learning())
+
+    def _close(self, calls: list[_Call]) -> None:
+        if self._closed_at != _clock:
+            self._closed, self._closed_at = [], _clock
+        self._closed.extend(calls)
+
+    def _read(self, for_training: bool) -> bool:
+        """Close what counts. Returns whether none of it had been freed."""
+        calls = [self._observed] if self._observed and not (for_training and self.training) else []
+        whole = True
+        if self._sum_is_due():
+            calls = [call for reference in self._open.values() if (call := reference())]
+            whole = len(calls) == len(self._open)
+            calls += [self._constant] if self._constant else []
+            self._open, self._kept, self._constant = {}, [], None
+        self._observed = None
+        if calls:
+            self._close(calls)
+        return whole
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_record": None}
+        return super().__getstate__() | _no_calls()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | _no_calls())
 
     def extra_repr(self) -> str:
         return f"l1={self.l1}, l2={self.l2}"
 
 
-class _Release:
-    """A gradient hook: once backward has used a record's graph, only its number is kept."""
+@torch._disable_dynamo
+def _spend(layer_ref: weakref.ref[ActivityPenalty], call_ref: weakref.ref[_Call], time: int, _: Tensor) -> None:
+    """A gradient hook: once backward frees a call's graph, the call is closed and only its number is kept."""
+    layer, call = layer_ref(), call_ref()
+    if layer is None or call is None or torch._C._autograd._get_current_graph_task_keep_graph():
+        return
+    call.value = call.value.detach()
+    if layer._open.pop(time, None):
+        layer._close([call])
+    while layer._lost():  # the loop does not read its penalties, so these will not be missed
+        del layer._open[next(iter(layer._open))]
 
-    def __init__(self, record: _Record) -> None:
-        self.record = weakref.ref(record)
 
-    def __call__(self, _: Tensor) -> None:
-        if record := self.record():
-            record.value = record.value.detach()
+def _total(calls: Iterable[_Call]) -> Tensor:
+    values = [call.value for call in calls]
+    return sum((value.to(values[0].device) for value in values[1:]), values[0].clone()) if values else torch.zeros(())
 
 
 @torch._disable_dynamo
 def activity_loss(model: Module) -> Tensor:
-    """The sum of what the model's ActivityPenalty layers recorded in the last forward pass; zero if there is none."""
+    """The sum of what the model's ActivityPenalty layers have recorded since it was last read; zero if there is none.
+
+    Calls in training add up. In eval or without gradients, a layer counts its last call. Until there is a new call, a
+    further read gives the same sum.
+    """
     if any(getattr(layer, "original_name", None) == ActivityPenalty.__name__ for layer in model.modules()):
         raise TypeError("an ActivityPenalty records nothing in TorchScript: train the model before scripting it")
-    records = [layer._record for layer in model.modules() if isinstance(layer, ActivityPenalty) and layer._record]
-    # Parts of a model may be called one by one. Each such root counts with its own last pass.
-    last = {record.root: record.serial for record in sorted(records, key=lambda record: record.serial)}
-    values = [record.value for record in records if record.serial == last[record.root]]
-    return sum((value.to(values[0].device) for value in values[1:]), values[0].clone()) if values else torch.zeros(())
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, ActivityPenalty)}
+    for_training = any(layer._sum_is_due() for layer in layers.values())
+    if lost := [name or "the model" for name, layer in layers.items() if not layer._read(for_training)]:
+        for layer in layers.values():
+            layer._closed = []
+        raise RuntimeError(
+            f"the ActivityPenalty {lost[0]} ran more than {KEPT_CALLS} times in training since the last activity_loss, "
+            "and the graphs of outputs that were thrown away are gone: compute on with the layer's output, and run "
+            "passes that are not for training in eval mode or under no_grad"
+        )
+    latest = max((layer._closed_at for layer in layers.values()), default=-1)
+    return _total(call for layer in layers.values() if layer._closed_at == latest for call in layer._closed)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
-from fastreg.tools.sandbox import unwrapped
+from fastreg.training.wrappers import KEY_PREFIXES, unwrapped
 
 _FORMAT_VERSION = 1
 
@@ -97,9 +97,20 @@ def _number(value: SupportsFloat) -> float:
 
 def _snapshot(model: Module) -> dict[str, Any]:
     """A copy of the model's state, kept off the accelerator."""
-    state = model.state_dict()
+    state = unwrapped(model).state_dict()
     for key, value in state.items():
         state[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    return state
+
+
+def _without_wrappers(state: dict[str, Any], model: Module) -> dict[str, Any]:
+    """A loaded state may have the keys of a wrapper. A prefix that the model's own keys have is none."""
+    keys = model.state_dict().keys()
+    while state and state.keys() != keys:
+        prefix = next((prefix for prefix in KEY_PREFIXES if all(key.startswith(prefix) for key in state)), None)
+        if prefix is None:
+            break
+        consume_prefix_in_state_dict_if_present(state := copy.deepcopy(state), prefix)
     return state
 
 
@@ -173,9 +184,8 @@ class EarlyStopping:
             raise RuntimeError("there is no best epoch to restore: none that counts has had a metric other than NaN")
         if self._best_state is None:
             raise RuntimeError(f"the best epoch ({self.best_epoch}) was not kept: pass the model to step()")
-        # A loop often has both the model and torch.compile's wrapper of it, whose keys have a prefix.
-        consume_prefix_in_state_dict_if_present(state := copy.copy(self._best_state), "_orig_mod.")
-        unwrapped(model).load_state_dict(state)
+        model = unwrapped(model)
+        model.load_state_dict(_without_wrappers(self._best_state, model))
 
     def state_dict(self) -> dict[str, Any]:
         """The progress so far, best weights included. The constructor's arguments are not part of it."""

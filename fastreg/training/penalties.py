@@ -1,28 +1,53 @@
 """L1 and L2 penalties on weights."""
 
+import itertools
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.batchnorm import _NormBase
 
 from fastreg.ops import penalty as op
 
 
+def is_norm(layer: Module) -> bool:
+    """Whether none of the layer's parameters is a weight, whatever its shape."""
+    named = type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))
+    return named or hasattr(layer, "normalized_shape") or isinstance(layer, _NormBase | torch.nn.GroupNorm)
+
+
+def is_weight(layer: Module, name: str, parameter: Tensor) -> bool:
+    """Whether this parameter of the layer is a matrix, a kernel or an embedding."""
+    if parameter.dim() < 2 or "bias" in name or is_norm(layer):
+        return False
+    if parameter.numel() not in parameter.shape or hasattr(layer, "kernel_size") or hasattr(layer, "out_features"):
+        return True
+    # One long axis: the matrix of a layer with one output, or else a value per channel, shaped to broadcast.
+    return parameter.dim() == 2 and "Norm" not in type(layer).__name__
+
+
+def parameter_owners(layer: Module) -> list[tuple[Module, str | None]]:
+    """The layer and its parametrizations, each of those with the name of the tensor that it stands for."""
+    parametrized = layer._modules.get("parametrizations")
+    items = parametrized.items() if isinstance(parametrized, torch.nn.ModuleDict) else ()
+    return [(layer, None), *((owner, role) for role, parts in items for owner in parts.modules())]
+
+
+def check_initialised(model: Module) -> None:
+    if any(isinstance(parameter, torch.nn.UninitializedParameter) for parameter in model.parameters()):
+        raise ValueError("the model has lazy layers, whose weights have no shape yet: call it once first")
+
+
 def weights(model: Module) -> list[Parameter]:
     """The trainable matrices, kernels and embeddings, each once: no biases and no parameters of norm layers."""
-    return list(dict.fromkeys(weight for module in model.modules() for weight in own_weights(module).values()))
-
-
-def own_weights(module: Module) -> dict[str, Parameter]:
-    """What `weights` takes from this module itself, by name. Most norms' parameters already fail the test on rank."""
-    if hasattr(module, "normalized_shape") or type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
-        return {}
-    return {
-        name: parameter
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.requires_grad and parameter.dim() > 1 and "bias" not in name
-    }
+    check_initialised(model)
+    verdicts: dict[Parameter, bool] = {}
+    for layer in model.modules():
+        for owner, role in parameter_owners(layer):
+            for name, parameter in owner.named_parameters(recurse=False):
+                verdicts.setdefault(parameter, parameter.requires_grad and is_weight(layer, role or name, parameter))
+    return [parameter for parameter, chosen in verdicts.items() if chosen]
 
 
 def _listed(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -43,6 +68,21 @@ def penalty(params: Tensor | Iterable[Tensor], l1: float = 0, l2: float = 0) -> 
     return op.penalty(_listed(params), float(l1), float(l2))
 
 
+def _may_overlap(tensors: list[Tensor]) -> bool:
+    """Whether the spans of memory of any two meet. Traced tensors and subclasses have no address to tell by."""
+    if torch.compiler.is_compiling():
+        return len(tensors) > 1
+    spans = []
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, Parameter) or tensor.layout != torch.strided:
+            return True
+        if length := tensor.numel():
+            if not tensor.is_contiguous():
+                length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((start := tensor.data_ptr(), start + length * tensor.element_size()))
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(sorted(spans)))
+
+
 def proximal_l1(params: Tensor | Iterable[Tensor], l1: float, lr: float) -> None:
     """Move each weight towards zero by lr * l1, in place, and stop at exactly zero.
 
@@ -50,4 +90,14 @@ def proximal_l1(params: Tensor | Iterable[Tensor], l1: float, lr: float) -> None
     """
     lr = float(lr)  # optimizers may keep theirs in a tensor
     op.check_coefficients(l1=l1, lr=lr)
-    op.shrink(list(dict.fromkeys(_listed(params))), lr * l1)
+    tensors = list(dict.fromkeys(_listed(params)))
+    if not _may_overlap(tensors):
+        op.shrink(tensors, lr * l1)
+        return
+    with torch.no_grad():  # every result comes from the old values, so memory that is written twice still moves once
+        results = [tensor.clone() for tensor in tensors]
+        for tensor, result in zip(tensors, results, strict=True):
+            tensor.copy_(result)  # a rehearsal, so that a refusal comes before any weight has moved
+        op.shrink(results, lr * l1)
+        for tensor, result in zip(tensors, results, strict=True):
+            tensor.copy_(result)

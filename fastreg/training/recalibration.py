@@ -2,6 +2,7 @@
 
 import random
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -31,24 +32,34 @@ def _statistics(layer: Any) -> list[Tensor]:
     return [layer.running_mean, layer.running_var]
 
 
-def _learning_layers(model: Module) -> dict[str, _BatchNorm]:
-    """The BatchNorms whose statistics training would move."""
-    layers = {
+def _learning_layers(model: Module) -> tuple[dict[str, _BatchNorm], list[str]]:
+    """The BatchNorms whose statistics training would move, and a remark on each omission that may be a surprise."""
+    tracking = {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, _BatchNorm) and layer.track_running_stats and layer.running_mean is not None
-        if layer.momentum != 0
     }
-    if model.training or any(layer.training for layer in layers.values()):
-        return {name: layer for name, layer in layers.items() if layer.training}
-    # eval() has erased the modes that marked frozen layers. Two marks remain: the model's own train() may hold a layer
-    # in eval, and a layer's parameters may be frozen while others are not.
-    model.train()
-    layers = {name: layer for name, layer in layers.items() if layer.training}
-    model.eval()
-    if any(parameter.requires_grad for parameter in model.parameters()):
-        return {name: layer for name, layer in layers.items() if not layer.affine or layer.weight.requires_grad}
-    return layers
+    if not tracking:
+        return {}, ["recalibrate changed nothing: the model has no BatchNorm with running statistics"]
+    # eval() erases the modes that mark frozen layers, but the model's own train() may put them back.
+    erased = not model.training and not any(layer.training for layer in tracking.values())
+    if erased:
+        model.train()
+    layers = {name: layer for name, layer in tracking.items() if layer.training and layer.momentum != 0}
+    if erased:
+        model.eval()
+    if not layers:
+        return {}, [_left_alone(tracking, "eval mode or a momentum of 0 marks their statistics as frozen")]
+    # Where all have frozen parameters, as with LoRA or a weight average, that tells nothing about their statistics.
+    frozen = [name for name, layer in layers.items() if layer.affine and not layer.weight.requires_grad]
+    if erased and 0 < len(frozen) < len(layers):
+        reason = "their parameters are frozen. If their statistics are not, call model.train() first"
+        return {name: layer for name, layer in layers.items() if name not in frozen}, [_left_alone(frozen, reason)]
+    return layers, []
+
+
+def _left_alone(names: Iterable[str], reason: str) -> str:
+    return f"recalibrate left {', '.join(name or 'the model' for name in names)} alone: {reason}"
 
 
 def _feed(model: Module, batch: Any, device: torch.device) -> None:
@@ -61,14 +72,15 @@ def _feed(model: Module, batch: Any, device: torch.device) -> None:
         model(moved(batch[0] if isinstance(batch, list | tuple) else batch))
 
 
-def _measure(model: Module, batches: Iterable[Any]) -> dict[str, _Average]:
+@torch.no_grad()
+def _measure(model: Module, batches: Iterable[Any]) -> tuple[dict[str, _Average], list[str]]:
     """Run the batches, and leave the model and the random state as they were."""
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-        layers = _learning_layers(model)
+        layers, remarks = _learning_layers(model)
         if not layers:
-            return {}
+            return {}, remarks
         for module in model.modules():
             module.training = False
         averages = {name: _Average() for name in layers}
@@ -90,10 +102,11 @@ def _measure(model: Module, batches: Iterable[Any]) -> dict[str, _Average]:
             _feed(model, batch, devices[0])
     if not any(average.count for average in averages.values()):
         raise ValueError("no data reached a BatchNorm: batches is empty or used up")
-    return averages
+    if unreached := [name for name, average in averages.items() if not average.count]:
+        remarks.append(_left_alone(unreached, "no batch reached them"))
+    return averages, remarks
 
 
-@torch.no_grad()
 def recalibrate(model: Module, batches: Iterable[Any]) -> None:
     """Replace the running statistics by their average over `batches`, with dropout, noise and augmentation off.
 
@@ -102,10 +115,13 @@ def recalibrate(model: Module, batches: Iterable[Any]) -> None:
     """
     if isinstance(batches, Tensor):
         raise TypeError("batches has to be an iterable of batches, not a tensor: pass tensor.split(batch_size)")
-    found = {name: mean.total / mean.count for name, mean in _measure(model, batches).items() if mean.count}
+    averages, remarks = _measure(model, batches)
+    found = {name: mean.total / mean.count for name, mean in averages.items() if mean.count}
     for name, statistics in found.items():
         if not statistics.isfinite().all():
             raise ValueError(f"the statistics of {name or 'the model'} are not finite: look for NaN in the batches")
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=2)
     for name, statistics in found.items():
         for buffer, values in zip(_statistics(model.get_submodule(name)), statistics, strict=True):
             buffer.copy_(values)

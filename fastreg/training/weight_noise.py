@@ -1,65 +1,165 @@
-"""Gaussian noise on weights (Jim, Giles and Horne 1996; Graves 2011)."""
+"""Gaussian noise on weights (Jim, Giles and Horne 1996; Graves 2011).
+
+While a module runs, noisy copies in `__dict__` shadow the weights in and below it, which stay registered as they are.
+Every call draws afresh and never borrows its caller's copies, because a checkpoint repeats the call without its caller.
+"""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
 from fastreg.nn import functional as F
-from fastreg.training.penalties import own_weights
+from fastreg.training.penalties import check_initialised, is_norm, is_weight, parameter_owners
+from fastreg.training.wrappers import unwrapped
 
 Model = TypeVar("Model", bound=Module)
 
+_STD = "_weight_noise_std"  # on each module that `weight_noise` has seen
+_COVERS = "_weight_noise_covers"  # a stack of (a running module's hooks, the entries of `__dict__` that they replaced)
+
+
+def _is_flat_shard(module: Module) -> bool:
+    """FullyShardedDataParallel, which gathers weights only after its own hooks have run."""
+    return hasattr(type(module), "summon_full_params")
+
+
+def _is_shard(module: Module) -> bool:
+    """Whether the weights below are whole only while this module runs."""
+    return _is_flat_shard(module) or hasattr(type(module), "unshard")
+
+
+def _only_calls_children(module: Module) -> bool:
+    return isinstance(module, torch.nn.Sequential) and type(module).forward.__module__.startswith(
+        ("torch.", "fastreg.")
+    )
+
+
+def _children(module: Module) -> list[Module]:
+    """A layer's parametrizations count as part of it."""
+    return [child for name, child in module.named_children() if name != "parametrizations"]
+
+
+def _layers(module: Module) -> Iterator[Module]:
+    """The module, and those below it whose weights it could read."""
+    yield module
+    for child in _children(module):
+        if not _is_shard(child):
+            yield from _layers(child)
+
+
+def _parameters(owner: Module) -> dict[str, Tensor]:
+    """Its own, without noise. DataParallel and FullyShardedDataParallel turn them into plain attributes."""
+    if owner.__dict__.get("_is_replica"):
+        return getattr(owner, "_former_parameters", {})
+    if not owner.__dict__.get("_fsdp_use_orig_params", True):
+        covers = owner.__dict__.get(_COVERS, ())
+        attributes = vars(owner) | (covers[0][1] if covers else {})
+        return {name: view for name, view in attributes.items() if isinstance(getattr(view, "_base", None), Parameter)}
+    return {name: parameter for name, parameter in owner._parameters.items() if parameter is not None}
+
+
+def _trainable_weights(layer: Module, owner: Module, role: str | None) -> dict[str, Tensor]:
+    weights = {name: weight for name, weight in _parameters(owner).items() if is_weight(layer, role or name, weight)}
+    trainable = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    if len(trainable) < len(weights) and owner.__dict__.get("_is_replica") and not torch.is_grad_enabled():
+        raise RuntimeError(
+            "with gradients off, DataParallel hides from weight_noise which weights are trainable: "
+            "call eval(), or use DistributedDataParallel"
+        )
+    return trainable
+
+
+def _noisy(layer: Module, weight: Tensor, std: float) -> Tensor:
+    padded = isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.padding_idx is not None
+    if not padded or len(weight) != layer.num_embeddings:
+        return F.gaussian_noise(weight, std)
+    noise = F.gaussian_noise(torch.zeros_like(weight), std)
+    noise[layer.padding_idx] = 0  # type: ignore[index]
+    return weight + noise
+
+
+def _uncover(owner: Module, hooks: "_NoiseHooks | None" = None) -> None:
+    """Take off the copies of these hooks and any above them, or else all."""
+    covers = owner.__dict__.get(_COVERS, ())
+    while any(hooks is None or hooks is coverer for coverer, _ in covers):
+        for name, replaced in covers[-1][1].items():
+            if replaced is None:
+                owner.__dict__.pop(name, None)
+            else:
+                owner.__dict__[name] = replaced
+        owner.__dict__[_COVERS] = covers = covers[:-1]
+
 
 class _NoiseHooks:
-    """While a layer runs, noisy copies in its `__dict__` shadow its parameters, which stay registered as they are."""
+    """One module's hooks. Pickled models refer to this class and its two methods by name."""
 
-    def __init__(self, std: float, paths: list[str]) -> None:
-        self.std, self.paths = std, paths
+    def __init__(self, std: float) -> None:
+        self.std = std
 
-    def _places(self, layer: Module) -> Iterator[tuple[Module, str]]:
-        for path in self.paths:
-            owner, _, name = path.rpartition(".")
-            yield layer.get_submodule(owner), name
+    def shadow(self, module: Module, _: Any) -> None:
+        reads = not _only_calls_children(module)
+        unseen = None if _STD in module.__dict__ else self.std  # a pickle may hold the hooks alone
+        for layer in _layers(module):
+            std = layer.__dict__.get(_STD, unseen)
+            for owner, role in parameter_owners(layer):
+                _uncover(owner, self if layer.training else None)  # what a call cut short by Ctrl-C left behind
+                if not layer.training or std == 0 or not (weights := _trainable_weights(layer, owner, role)):
+                    continue
+                if std is None:
+                    raise RuntimeError(f"{layer} was added after weight_noise: call weight_noise on the model again")
+                if reads:
+                    replaced = {name: owner.__dict__.get(name) for name in weights}
+                    owner.__dict__[_COVERS] = (*owner.__dict__.get(_COVERS, ()), (self, replaced))
+                    for name, weight in weights.items():
+                        owner.__dict__[name] = _noisy(layer, weight, std)
 
-    def shadow(self, layer: Module, _: Any) -> None:
-        for owner, name in self._places(layer):
-            weight = owner._parameters.get(name)
-            if weight is not None and layer.training and weight.requires_grad:
-                owner.__dict__[name] = F.gaussian_noise(weight, self.std)
-            elif weight is not None:
-                owner.__dict__.pop(name, None)  # left behind if Ctrl-C cut a call short
-
-    def reveal(self, layer: Module, *_: Any) -> None:
-        for owner, name in self._places(layer):
-            if name in owner._parameters:
-                owner.__dict__.pop(name, None)
+    def reveal(self, module: Module, *_: Any) -> None:
+        for layer in _layers(module):
+            for owner, _role in parameter_owners(layer):
+                _uncover(owner, self)
 
 
-def _remove_hooks(layer: Module) -> None:
-    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+def _remove_hooks(module: Module) -> None:
+    for owner, _ in parameter_owners(module):
+        _uncover(owner)
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
-            if isinstance(noise := getattr(hook, "__self__", None), _NoiseHooks):
-                noise.reveal(layer)
+            if isinstance(getattr(hook, "__self__", None), _NoiseHooks):
                 del hooks[key]
-                layer._forward_hooks_always_called.pop(key, None)
+                module._forward_hooks_always_called.pop(key, None)
+
+
+def _may_hold_weights(layer: Module) -> bool:
+    """Whatever their shape and `requires_grad` now. Hooks on the other layers would only keep them from fusing."""
+    return not is_norm(layer) and any(_parameters(owner) for owner, _ in parameter_owners(layer))
+
+
+def _install(module: Module, std: float, outermost: bool) -> None:
+    wrapper = unwrapped(module) is not module or _is_flat_shard(module)
+    if not wrapper:
+        _remove_hooks(module)
+        vars(module)[_STD] = std
+        reads = not _only_calls_children(module) and any(map(_may_hold_weights, _layers(module)))
+        if std and (reads or outermost):  # the outermost module also looks out for layers that are added later
+            hooks = _NoiseHooks(std)
+            # Ahead of pruning's hook, which reads the weights, and behind that of `fully_shard`, which gathers them.
+            module.register_forward_pre_hook(hooks.shadow, prepend=not _is_shard(module))
+            module.register_forward_hook(hooks.reveal, prepend=_is_shard(module), always_call=True)
+    for child in _children(module):
+        _install(child, std, outermost and wrapper)
 
 
 def weight_noise(model: Model, std: float) -> Model:
-    """From now on, each layer in training computes with fresh N(0, std^2) noise on its share of `weights(model)`.
+    """From now on, the model in training computes with fresh N(0, std^2) noise on each of `weights(model)`.
 
     Gradients reach the stored weights, which the noise never alters. A later call replaces `std`, and 0 removes the
     noise. Returns the model.
     """
     F.check_std(std)
-    layers = {layer: list(own_weights(layer)) for layer in model.modules()}
-    for layer, paths in layers.items():
-        _remove_hooks(layer)
-        if isinstance(layer, torch.nn.MultiheadAttention):  # it reads its projection's weight without calling it
-            paths += [f"out_proj.{name}" for name in own_weights(layer.out_proj)]
-        if std and paths:
-            hooks = _NoiseHooks(std, paths)
-            layer.register_forward_pre_hook(hooks.shadow, prepend=True)
-            layer.register_forward_hook(hooks.reveal, always_call=True)
+    if std:
+        check_initialised(model)
+    _install(model, float(std), outermost=True)
     return model

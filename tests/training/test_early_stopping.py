@@ -1,3 +1,4 @@
+import copy
 import io
 from math import inf, nan
 from types import SimpleNamespace
@@ -132,4 +133,33 @@ def test_a_model_and_its_compiled_wrapper_pass_for_each_other(compiled_at):
     for _ in range(2):
         torch.nn.init.zeros_(model.weight)
         stopper.restore(given["restore"])
+        assert model.weight.tolist() == [1, 1]
+
+
+WRAPPERS = {
+    "none": lambda model: model,
+    "parallel": torch.nn.DataParallel,
+    "distributed": torch.nn.parallel.DistributedDataParallel,
+    "compiled parallel": lambda model: torch.compile(torch.nn.DataParallel(model), backend="eager"),
+}
+
+
+@pytest.mark.parametrize("at_restore", WRAPPERS)
+@pytest.mark.parametrize("at_step", WRAPPERS)
+def test_a_model_and_its_parallel_wrappers_pass_for_each_other(process_group, at_step, at_restore):
+    model, stopper = torch.nn.ModuleDict({"module": torch.nn.LayerNorm(2)}), EarlyStopping()  # a wrapper's name
+    stopper.step(1, WRAPPERS[at_step](model))
+    torch.nn.init.zeros_(model.module.weight)
+    stopper.restore(WRAPPERS[at_restore](model))
+    assert model.module.weight.tolist() == [1, 1]
+
+
+def test_a_stored_state_with_the_keys_of_wrappers_is_restored():
+    model, stopper = torch.nn.BatchNorm1d(2), EarlyStopping()
+    stopper.step(1)
+    state = copy.deepcopy(WRAPPERS["compiled parallel"](model).state_dict())
+    stopper.load_state_dict(stopper.state_dict() | {"best_state": state})
+    for _ in range(2):
+        torch.nn.init.zeros_(model.weight)
+        stopper.restore(model)
         assert model.weight.tolist() == [1, 1]

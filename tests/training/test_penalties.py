@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils.parametrize import register_parametrization
 
 import fastreg
 from tests.support import DTYPES, assert_matches, needs_gpu
@@ -208,3 +209,47 @@ def test_bad_input(params, l1, error, message):
         fastreg.penalty(params, l1)
     with pytest.raises(error, match=message):
         fastreg.proximal_l1(params, l1, 0.1)
+
+
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 12), st.integers(1, 3)), min_size=1, max_size=4))
+def test_memory_that_tensors_share_moves_once(slices):
+    w, expected = torch.ones(12), torch.ones(12)
+    for bounds in slices:
+        expected[slice(*bounds)] = 0.75
+    fastreg.proximal_l1([torch.from_numpy(w.numpy()[slice(*bounds)]) for bounds in slices], l1=1, lr=0.25)
+    assert torch.equal(w, expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_views_and_weights_that_loading_has_untied_move_once(compiled):
+    model, w = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), torch.ones(2, 3)
+    model[1].weight = torch.nn.init.ones_(model[0].weight)
+    model.load_state_dict(model.state_dict(), assign=True)
+    step = torch.compile(fastreg.proximal_l1, backend="aot_eager", fullgraph=True) if compiled else fastreg.proximal_l1
+    for tensors in ([w, w.view(-1), w.T], fastreg.weights(model)):
+        step(tensors, 1, 0.25)
+        assert (tensors[0] == 0.75).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("GRN", (1, 1, 1, 4)), ("LayerScale", (4, 1, 1)), ("ChanNorm", (1, 4)), ("LayerNorm2d", (4, 1))]
+)
+def test_a_scale_for_each_channel_is_no_weight(name, shape):
+    layer = type(name, (torch.nn.Module,), {})()
+    layer.gamma = torch.nn.Parameter(torch.ones(shape))
+    assert fastreg.weights(layer) == []
+    assert fastreg.weights(register_parametrization(layer, "gamma", torch.nn.Tanh())) == []
+
+
+def test_weights_are_listed_inside_a_compiled_step():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.LayerNorm(3))
+    step = torch.compile(lambda: fastreg.penalty(fastreg.weights(model), l2=1), backend="eager", fullgraph=True)
+    assert_matches(step(), model[0].weight.double().square().sum())
+
+
+def test_layers_with_one_output_have_a_weight():
+    for layer in (torch.nn.Linear(4, 1), torch.nn.Conv2d(4, 1, 1), torch.nn.Bilinear(4, 1, 1), torch.nn.RNNCell(1, 1)):
+        assert len(fastreg.weights(layer)) == len(list(layer.parameters())) // 2
+    assert len(fastreg.weights(register_parametrization(torch.nn.Conv2d(4, 1, 1), "weight", torch.nn.Tanh()))) == 1
+    with pytest.raises(ValueError, match="lazy"):
+        fastreg.weights(torch.nn.LazyLinear(2))

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import random
 
@@ -75,7 +76,8 @@ def test_frozen_layers_of_a_model_in_eval(model, data, how):
     else:
         model[2].train = lambda mode: torch.nn.Module.train(model[2], False)
     before = copy.deepcopy(model.eval().state_dict())
-    fastreg.recalibrate(model, [data])
+    with pytest.warns(match=r"left 2 alone: .*model.train\(\)") if how == "parameters" else contextlib.nullcontext():
+        fastreg.recalibrate(model, [data])
     assert changed(model, before) == ["3.running_mean", "3.running_var"]
     assert not any(module.training for module in model.modules())
 
@@ -89,9 +91,9 @@ def test_layers_that_no_data_reaches_keep_their_statistics(data):
     model = nn.BatchNorm1d(3)
     model.unused = nn.BatchNorm1d(3)
     model.unused.running_mean.fill_(7)
-    fastreg.recalibrate(model, [data])
+    with pytest.warns(UserWarning, match="left unused alone: no batch reached"):
+        fastreg.recalibrate(model, [data])
     assert model.unused.running_mean.tolist() == [7] * 3
-    assert fastreg.recalibrate(nn.Linear(3, 3), [data]) is None
 
 
 def test_many_batches_do_not_stall_a_bfloat16_average():
@@ -122,3 +124,17 @@ def test_a_failure_changes_nothing(model, data, batches, error, message):
     with pytest.raises(error, match=message):
         fastreg.recalibrate(model, batches(data))
     assert (changed(model, before), settings(model), random_state()) == ([], modes, state)
+
+
+def test_frozen_affine_parameters_beside_a_trained_adapter(model, data):
+    model.requires_grad_(False).append(nn.Linear(3, 3)).eval()
+    fastreg.recalibrate(model, [data])
+    torch.testing.assert_close(model[2].running_mean, data.mean(0))
+
+
+def test_a_call_that_changes_nothing_says_so(model, data):
+    with pytest.warns(UserWarning, match="no BatchNorm"):
+        fastreg.recalibrate(nn.Linear(3, 3), [data])
+    model[2].eval(), model[3].eval()
+    with pytest.warns(UserWarning, match="left 2, 3 alone: .*frozen"):
+        fastreg.recalibrate(model, [data])
