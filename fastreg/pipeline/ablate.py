@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the results' folder (default: a new runs/ablate-N)")
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="runs of each variant (default: 3)")
     processes.add_device_flag(parser)
-    settings.add_flags(parser, only=("data", "channels", "epochs", "width", "batch_size", "lr", "precision"))
+    settings.add_flags(parser, only=("data", "channels", "epochs", "width", "batch_size", "lr", "precision", "flip"))
 
 
 def _table(runs: dict[str, list[Record]]) -> Table:
@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     dataset = data.load(plain.data, plain.channels)
     if plain.data == "sample":
         console.print(display.SAMPLE_NOTICE)
+    console.print(display.scale_notice(dataset.scale))
 
     allocator.keep_freed_memory()
     place = folder.RunFolder(arguments.out or folder.new_default("ablate"))
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
                     except Diverged as error:
                         raise PipelineError(f"in the variant {name!r}, {error}: try a lower --lr") from error
                     progress.advance(task, plain.epochs - len(trainer.history))
-        results = {"settings": asdict(plain), "variants": ablation.VARIANTS, "runs": runs}
+        results = {"settings": asdict(plain), "variants": ablation.VARIANTS, "scale": dataset.scale, "runs": runs}
         place.write_json(folder.ABLATION_RESULTS, results)
         place.write(folder.ABLATION_FIGURE, plots.draw_ablation(runs))
     console.print(_table(runs))

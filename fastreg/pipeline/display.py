@@ -8,6 +8,10 @@ SAMPLE_NOTICE = (
 )
 
 
+def scale_notice(scale: float) -> str:
+    return "Pixel values are used as they are." if scale == 1 else f"Pixel values are divided by {1 / scale:g}."
+
+
 def open_console(quiet: bool = False) -> Console:
     """A console that prints paths as they are, with no markup, emoji codes or wrapping."""
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)

@@ -14,7 +14,7 @@ import torch
 
 from fastreg.pipeline.errors import PipelineError, first_line
 
-FORMAT = 1  # of checkpoint.pt, metrics.json and ablation.json
+FORMAT = 2  # of checkpoint.pt, metrics.json and ablation.json. 1 lacks the setting `flip` and a checkpoint's `scales`
 RUNS = Path("runs")
 
 CHECKPOINT, WEIGHTS, CURVES, METRICS = "checkpoint.pt", "weights.pt", "curves.png", "metrics.json"
@@ -64,11 +64,16 @@ class RunFolder:
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         partial = self.path / f".{name}.partial"
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        except OSError as error:
+            raise PipelineError(f"could not write {self.path / name}: {error.strerror or error}") from error
+        finally:
+            partial.unlink(missing_ok=True)
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n")
@@ -90,6 +95,6 @@ class RunFolder:
         except Exception as error:  # torch.load raises whatever its unpickler meets
             raise PipelineError(f"{path} is damaged, or is not a checkpoint: {first_line(error)}") from error
         found = state.get("format") if isinstance(state, dict) else None
-        if found != FORMAT:
-            raise PipelineError(f"{path} has checkpoint format {found}, and this version of fastreg reads {FORMAT}")
-        return state
+        if found not in (1, FORMAT):
+            raise PipelineError(f"{path} has checkpoint format {found}, and this version reads 1 to {FORMAT}")
+        return {"scales": None} | state

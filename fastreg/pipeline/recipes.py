@@ -57,6 +57,7 @@ class Recipe:
     weight_noise: float = setting(0.0, "standard deviation of Gaussian noise on the weights", NON_NEGATIVE)
     dropout: float = setting(0.5, "the probability of dropping a unit", FRACTION)
     augment: str = setting("affine", "image augmentation", choices=("none", "affine", "crop"))
+    flip: bool = setting(True, "let the augmentation flip images horizontally; by default only Fashion-MNIST's")
     l1: float = setting(0.0, "the L1 penalty on weights", NON_NEGATIVE)
     l2: float = setting(0.0, "the L2 penalty on weights", NON_NEGATIVE)
     weight_decay: float = setting(0.0, "decoupled weight decay", NON_NEGATIVE)

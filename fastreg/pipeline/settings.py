@@ -2,13 +2,13 @@
 
 import argparse
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fastreg.pipeline.data import NAMED
+from fastreg.pipeline.data import FASHION_MNIST, NAMED
 from fastreg.pipeline.errors import PipelineError
 from fastreg.pipeline.recipes import RECIPES, Recipe, between, flag, setting
 
@@ -58,8 +58,13 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
     """The chosen recipe, with the given settings in place of its own."""
     values = asdict(RECIPES[given.get("recipe", Settings.recipe)])
-    if given.get("data", Settings.data) == "sample":
+    source = given.get("data", Settings.data)
+    if source == "sample":
         values["epochs"] = SAMPLE_EPOCHS
+    if source not in FASHION_MNIST:
+        values["flip"] = False  # it may change the label, as with digits
+    if source != "fashion-mnist" or given.get("early_stopping"):
+        values["recalibrate"] = True  # running statistics lag behind the weights until a long run has ended
     if given.get("early_stopping"):
         values["validation"] = 0.1
     values |= given
@@ -72,7 +77,8 @@ def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
 
 def restore(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     """A resumed run's settings. Its data may have moved; the trainer checks that it is the same."""
+    started = Settings(**stored)  # format 1 has no `flip`, and always flipped
     for name, value in given.items():
-        if name != "data" and value not in (stored[name], "auto"):
-            raise PipelineError(f"the run was started with {flag(name)} {stored[name]}, and cannot resume with {value}")
-    return Settings(**{**stored, "data": given.get("data", stored["data"])})
+        if name != "data" and value not in (old := getattr(started, name), "auto"):
+            raise PipelineError(f"the run was started with {flag(name)} {old}, and cannot resume with {value}")
+    return replace(started, data=given.get("data", started.data))

@@ -94,15 +94,24 @@ def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
     console, given = display.open_console(quiet=group.rank > 0), settings.given_flags(arguments)
     out, state = group.on_first(lambda: _find_checkpoint(arguments.out)) if arguments.resume else (arguments.out, None)
     chosen = settings.restore(state["settings"], given) if state else settings.resolve(given, group.device)
-    dataset = data.load(chosen.data, chosen.channels)
-    identity = {"settings": asdict(chosen), "data": dataset.fingerprint(), "processes": group.size}
-    if state and state["data"] != identity["data"]:
+    if not state:
+        dataset = data.load(chosen.data, chosen.channels)
+    elif same := data.load_again(chosen.data, chosen.channels, state["data"], state["scales"]):
+        dataset = same
+    else:
         raise PipelineError(f"{chosen.data} no longer holds the data that the run in {out} was started on")
+    identity = {
+        "settings": asdict(chosen),
+        "data": dataset.fingerprint(),
+        "scales": dataset.scales,
+        "processes": group.size,
+    }
     if state and state["processes"] != group.size:
         raise PipelineError(f"the run in {out} used {state['processes']} processes, and this one has {group.size}")
 
     if chosen.data == "sample":
         console.print(display.SAMPLE_NOTICE)
+    console.print(display.scale_notice(dataset.scale))
     allocator.keep_freed_memory()
     trainer = Trainer(chosen, dataset, group)
     console.print(

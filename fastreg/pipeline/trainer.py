@@ -25,14 +25,8 @@ Record = dict[str, Any]
 
 AUGMENTATIONS: dict[str, dict[str, Any]] = {
     "none": {},
-    "affine": {
-        "rotation_range": 40,
-        "width_shift_range": 0.1,
-        "height_shift_range": 0.1,
-        "zoom_range": 0.2,
-        "horizontal_flip": True,
-    },
-    "crop": {"crop_padding": 2, "fill_mode": "constant", "horizontal_flip": True, "erase_p": 0.25},
+    "affine": {"rotation_range": 40, "width_shift_range": 0.1, "height_shift_range": 0.1, "zoom_range": 0.2},
+    "crop": {"crop_padding": 2, "fill_mode": "constant", "erase_p": 0.25},
 }
 
 _STEPS_PER_CHECK = 32  # reading the loss waits for the device, and for the other processes
@@ -77,7 +71,11 @@ class Trainer:
         self.weights = fastreg.weights(self.model)
         self.network: torch.nn.Module = self.model if group.size == 1 else DistributedDataParallel(self.model)
         self.optimizers = build_optimizers(self.model, settings)
-        self.augment = ImageAugment(**AUGMENTATIONS[settings.augment], rescale=scoring.input_scale(self.train.images))
+        self.augment = ImageAugment(
+            **AUGMENTATIONS[settings.augment],
+            horizontal_flip=settings.flip and settings.augment != "none",
+            rescale=scoring.input_scale(self.train.images),
+        )
         self.stopper = fastreg.EarlyStopping(settings.early_stopping)
         self.stopped = False
         self.history: list[Record] = []

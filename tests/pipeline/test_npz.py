@@ -20,6 +20,7 @@ PIXELS = {
     "uint16": lambda x: x.astype(np.uint16) * 257,
     "float to 255": lambda x: x.astype(np.float32),
     "resampled float to 255": lambda x: x * (1 - 1e-7),
+    "float just past 255": lambda x: x * (1 + 3e-7),
     "float to 1": lambda x: x / 255,
     "big-endian": lambda x: (x / 255).astype(">f4"),
     "Fortran order": np.asfortranarray,
@@ -48,9 +49,10 @@ def load(arrays, channels="auto", save=np.savez):
 def test_every_way_of_saving_gives_the_same_data(size, channels, classes, save, draws):
     clean, saved = toy_arrays((channels, *size), classes), {}
     layouts = [lambda x: x, lambda x: x.transpose(0, 2, 3, 1)] + [lambda x: x[:, 0]] * (channels == 1)
+    pixels = PIXELS[draws.draw(st.sampled_from(list(PIXELS)))]
     for split in ("train", "test"):
         images = draws.draw(st.sampled_from(layouts))(clean[f"x_{split}"])
-        saved[f"x_{split}"] = PIXELS[draws.draw(st.sampled_from(list(PIXELS)))](images)
+        saved[f"x_{split}"] = pixels(images)
         saved[f"y_{split}"] = LABELS[draws.draw(st.sampled_from(list(LABELS)))](clean[f"y_{split}"])
     dataset = load(saved, save=save)
     assert dataset.classes == classes
@@ -67,13 +69,30 @@ def test_standardised_floats_stay_as_they_are():
     np.testing.assert_allclose(dataset.train.images[:, 0], arrays["x_train"], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("train_peak", "test_peak", "scale"), [(15.9, 16.1, 1), (254.5, 255.5, 1 / 255)])
-def test_both_splits_get_one_scale(train_peak, test_peak, scale):
+@given(peak=st.floats(-6, 12).map(lambda power: 10**power), drift=st.floats(0.7, 1.4), shift=st.sampled_from([0, 128]))
+def test_both_splits_get_one_scale_that_suits_the_network(peak, drift, shift):
     arrays = toy_arrays()
-    dataset = load(
-        arrays | {"x_train": arrays["x_train"] / 255 * train_peak, "x_test": arrays["x_test"] / 255 * test_peak}
-    )
-    np.testing.assert_allclose(dataset.test.images[:, 0], arrays["x_test"] / 255 * test_peak * scale, rtol=1e-6)
+    train, test = ((arrays[key].astype(float) - shift) / 255 * peak for key in ("x_train", "x_test"))
+    dataset = load(arrays | {"x_train": train, "x_test": test * drift})
+    np.testing.assert_allclose(dataset.train.images[:, 0], train * dataset.scale, rtol=1e-6)
+    np.testing.assert_allclose(dataset.test.images[:, 0], test * drift * dataset.scale, rtol=1e-6)
+    assert 0.2 < dataset.train.images.abs().max() < 5
+
+
+@pytest.mark.parametrize("key", ["x_train", "x_test"])
+@pytest.mark.parametrize(("white", "stray"), [(1, 20), (1, -3), (255, 60000)])
+def test_a_stray_pixel_changes_no_other(key, white, stray):
+    clean = {name: array / 255 * white if name[0] == "x" else array for name, array in toy_arrays().items()}
+    dataset = load(clean | {key: with_first(clean[key], stray)})
+    for (images, _), name in ((dataset.train, "x_train"), (dataset.test, "x_test")):
+        np.testing.assert_allclose(images[1:, 0] * input_scale(images), clean[name][1:] / white, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 1), (bool, 1), (np.uint8, 16), (np.uint16, 4095)])
+def test_white_is_one_whatever_the_dtype(dtype, white):
+    arrays = {key: ((x > 200) * white).astype(dtype) if key[0] == "x" else x for key, x in toy_arrays().items()}
+    images = load(arrays).test.images
+    np.testing.assert_allclose(images[:, 0] * input_scale(images), arrays["x_test"] > 0, rtol=1e-6)
 
 
 def test_capital_names_and_other_arrays_are_accepted():
@@ -102,6 +121,10 @@ def with_first(array, value):
         ({"x_train": lambda x: x.reshape(64, -1)}, r"x_train .* has shape \(64, 63\)"),
         ({"x_test": lambda x: x[:, 1:]}, "differ in size"),
         ({"x_test": lambda x: x / 255 / 255}, "differ in scale"),
+        ({"x_test": lambda x: x / 255}, "differ in scale"),
+        ({"x_train": lambda x: (x - 128.0) / 75}, "differ in scale"),
+        ({"x_train": lambda x: (x - 128.0) / 75, "x_test": lambda x: x / 255}, "differ in scale: .*x_train .* below 0"),
+        ({"x_test": lambda x: x * 0}, "x_test .* only zeros"),
         ({"x_test": lambda x: x[:0]}, "x_test .* is empty"),
         ({"x_train": lambda x: with_first(x, np.nan)}, "x_train .* NaN"),
         ({"x_train": lambda x: with_first(x, -1e300)}, "x_train .* infinite"),

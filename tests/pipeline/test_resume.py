@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 import os
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from fastreg.cli import main
-from fastreg.pipeline import folder
+from fastreg.pipeline import data, folder
 from fastreg.pipeline.trainer import Trainer
 from tests.pipeline.toy import SUBPROCESS, same_weights, toy_arrays, untimed
 
@@ -74,6 +75,46 @@ def test_a_killed_process_holds_its_folder_only_while_it_lives(train, toy, refus
     assert_same_run(train(*flags, "--resume", out="killed"), train(*flags))
 
 
+def test_a_full_disk_names_the_file_and_leaves_nothing_behind(train, toy, refused, monkeypatch):
+    calls, fsync = iter(range(99)), os.fsync
+
+    def filling(descriptor):
+        if next(calls) == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", filling)
+    line = refused("train", *toy, *STOCK, "--out", "full")
+    assert str(Path("full/checkpoint.pt")) in line and os.strerror(errno.ENOSPC) in line
+    assert not list(Path("full").glob("*.partial"))
+    assert "Resuming after epoch 1." in train("--resume", out="full").printed
+
+
+@pytest.mark.parametrize(
+    ("pixels", "scales"),
+    [
+        ({"x_train": lambda x: x // 128, "x_test": lambda x: x // 128}, (1 / 255, 1 / 255)),
+        ({"x_test": lambda x: x / 255}, (1 / 255, 1)),
+    ],
+)
+def test_a_run_of_format_1_goes_on_with_the_scales_and_flips_that_it_began_with(
+    train, toy, monkeypatch, pixels, scales
+):
+    np.savez("toy.npz", **{key: pixels.get(key, np.asarray)(array) for key, array in toy_arrays().items()})
+    with monkeypatch.context() as patch:
+        patch.setattr(data.arrays, "choose_scales", lambda *_: scales)
+        unbroken = train(*toy, *STOCK, "--flip")
+        interrupt_at(patch, Trainer, "run_epoch", 2)
+        assert main(["train", *toy, *STOCK, "--flip", "--out", "old"]) == 130
+    state = torch.load("old/checkpoint.pt") | {"format": 1}
+    del state["scales"], state["settings"]["flip"]
+    torch.save(state, "old/checkpoint.pt")
+    for _ in range(2):  # the second time from format 2
+        Path("old/metrics.json").unlink(missing_ok=True)
+        assert_same_run(train("--resume", "--flip", out="old"), unbroken)
+    assert torch.load("old/checkpoint.pt")["format"] == 2
+
+
 def test_no_run_overwrites_another(train, toy, refused):
     first = train(*toy, *STOCK)
     before = {path: path.read_bytes() for path in first.path.glob("[!.]*")}
@@ -116,8 +157,8 @@ def test_an_unreadable_checkpoint_is_refused_and_left_alone(train, toy, refused)
         path.write_bytes(content)
         assert "checkpoint.pt is damaged" in refused("train", "--resume", "--out", path.parent)
         assert path.read_bytes() == content
-    torch.save({**state, "format": 2}, path)
-    assert "has checkpoint format 2" in refused("train", "--resume", "--out", path.parent)
+    torch.save({**state, "format": 3}, path)
+    assert "has checkpoint format 3" in refused("train", "--resume", "--out", path.parent)
     torch.save({**state, "processes": 2}, path)
     assert "used 2 processes" in refused("train", "--resume", "--out", path.parent)
 

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import matplotlib.image
@@ -11,9 +12,10 @@ import fastreg
 from fastreg.cli import main
 from fastreg.pipeline import data, scoring
 from fastreg.pipeline.models import build_model
-from fastreg.pipeline.settings import Settings
-from fastreg.pipeline.trainer import hold_out
-from tests.pipeline.toy import same_weights, toy_arrays, untimed
+from fastreg.pipeline.processes import Group
+from fastreg.pipeline.settings import Settings, resolve
+from fastreg.pipeline.trainer import Trainer, hold_out
+from tests.pipeline.toy import ROOT, same_weights, toy_arrays, untimed
 
 STOCK = ["--impl", "torch"]  # for tests of the loop itself, which then compile no kernels
 
@@ -25,7 +27,8 @@ def test_the_sample_trains_on_the_kernels_and_its_weights_load_into_plain_torch(
     printed, metrics = capsys.readouterr().out, json.loads(Path("runs/train-1/metrics.json").read_text())
     assert "bundled sample" in printed
     assert "62/62" in printed
-    assert metrics["format"] == 1
+    assert metrics["format"] == 2
+    assert "divided by 255" in printed
     assert [record["epoch"] for record in metrics["history"]] == [1, 2]
     assert metrics["test_accuracy"] > 0.55
     assert matplotlib.image.imread("runs/train-1/curves.png").std() > 0
@@ -53,6 +56,12 @@ def test_the_sample_trains_on_the_kernels_and_its_weights_load_into_plain_torch(
         logits = plain.eval()(images / 255)
     assert float(nn.functional.cross_entropy(logits, labels)) == pytest.approx(metrics["test_loss"], rel=1e-4)
     assert float((logits.argmax(1) == labels).float().mean()) == pytest.approx(metrics["test_accuracy"], abs=2e-3)
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/pipeline.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(example[1], names := {})
+    with torch.no_grad():
+        one_by_one = torch.cat([names["model"](image[None] / 255) for image in images[:8]])
+    torch.testing.assert_close(one_by_one, logits[:8], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("recipe", ["reference", "best"])
@@ -109,6 +118,41 @@ def test_early_stopping_restores_the_best_epoch_and_never_sees_the_test_set(trai
     assert "Stopped early" in run.printed
     shorter = train(*flags, "--no-recalibrate", "--epochs", str(run.metrics["saved_epoch"]))
     assert same_weights(run.weights, shorter.weights)
+
+
+@pytest.mark.parametrize("flags", [["--early-stopping", "2"], []])
+def test_statistics_that_lag_do_not_spoil_a_short_run(train, toy, flags):
+    flags = [
+        "--recipe",
+        "best",
+        "--precision",
+        "float32",
+        "--batch-size",
+        "32",
+        "--epochs",
+        "6",
+        "--lr",
+        "0.03",
+        *flags,
+    ]
+    assert train(*toy, *STOCK, *flags, "--augment", "none").metrics["test_accuracy"] > 0.9
+
+
+def test_the_recorded_runs_keep_their_settings():
+    chosen = {"data": "fashion-mnist", "recipe": "best"}
+    assert not resolve(chosen, torch.device("cpu")).recalibrate
+    assert resolve(chosen | {"early_stopping": 2}, torch.device("cpu")).recalibrate
+
+
+@pytest.mark.parametrize("augment", ["affine", "crop"])
+def test_only_fashion_mnist_is_flipped_unasked(toy, augment):
+    def flips(**given):
+        cpu = torch.device("cpu")
+        settings = resolve(given | {"augment": augment, "impl": "torch", "width": 1}, cpu)
+        return Trainer(settings, data.load("toy.npz"), Group(cpu)).augment.horizontal_flip
+
+    assert flips() and flips(data="fashion-mnist") and flips(data="toy.npz", flip=True)
+    assert not flips(data="toy.npz") and not flips(flip=False)
 
 
 def test_the_validation_images_are_not_trained_on():

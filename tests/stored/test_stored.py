@@ -15,7 +15,11 @@ from fastreg.pipeline import ablation, data, scoring
 from fastreg.pipeline.models import build_model
 from fastreg.pipeline.settings import Settings
 
-pytestmark = pytest.mark.parametrize("release", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda p: p.name)
+
+def holding(name):
+    releases = [path.parent for path in sorted(Path(__file__).parent.glob(f"[0-9]*/{name}"))]
+    assert releases
+    return pytest.mark.parametrize("release", releases, ids=lambda path: path.name)
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +32,7 @@ def read(path):
     return json.loads(path.read_bytes())
 
 
+@holding("checkpoint.pt")
 def test_a_checkpoint_resumes_and_a_finished_run_is_reported(release, tmp_path, capsys):
     shutil.copy(release / "checkpoint.pt", tmp_path)
     resume = ["train", "--resume", "--out", str(tmp_path), "--data", str(release / "images.npz"), "--device", "cpu"]
@@ -39,6 +44,7 @@ def test_a_checkpoint_resumes_and_a_finished_run_is_reported(release, tmp_path, 
     assert after["model"]["norm1.num_batches_tracked"] == 2 * before["model"]["norm1.num_batches_tracked"] > 0
     assert after["optimizers"][1]["state"][0]["step"] == 2 * before["optimizers"][1]["state"][0]["step"]
     stored = read(release / "metrics.json")
+    assert after["settings"]["flip"] == stored["settings"].get("flip", True)
     assert stored.keys() <= read(tmp_path / "metrics.json").keys()
 
     shutil.copy(release / "metrics.json", tmp_path)
@@ -47,6 +53,7 @@ def test_a_checkpoint_resumes_and_a_finished_run_is_reported(release, tmp_path, 
     assert f"test loss {stored['test_loss']:.4f}" in capsys.readouterr().out
 
 
+@holding("metrics.json")
 def test_metrics_rebuild_the_model_that_the_weights_fit(release):
     metrics = read(release / "metrics.json")
     settings, shape, classes = Settings(**metrics["settings"]), metrics["data"]["shape"], metrics["data"]["classes"]
@@ -56,6 +63,7 @@ def test_metrics_rebuild_the_model_that_the_weights_fit(release):
     assert scores == pytest.approx({key: metrics[key] for key in scores}, rel=1e-4)
 
 
+@holding("ablation.json")
 def test_an_ablation_gives_its_settings_and_its_table(release):
     results = read(release / "ablation.json")
     assert Settings(**results["settings"] | results["variants"]["dropout"]).dropout == 0.5
@@ -63,6 +71,7 @@ def test_an_ablation_gives_its_settings_and_its_table(release):
         assert float(ablation.summarise([run])["Test loss"]) == round(run["test_loss"], 3)
 
 
+@holding("modules.pt")
 def test_pickled_modules_predict_and_train(release):
     pytest.importorskip("torchvision")  # the model has one of its Sequential subclasses
     stored = torch.load(release / "modules.pt", weights_only=False)
@@ -81,6 +90,7 @@ def test_pickled_modules_predict_and_train(release):
         assert_close(targets.sum(1), torch.ones(len(images)))
 
 
+@holding("early_stopping.pt")
 def test_early_stopping_goes_on_where_it_was(release):
     stopper, model = fastreg.EarlyStopping(patience=2), torch.nn.Linear(1, 1, bias=False)
     stopper.load_state_dict(torch.load(release / "early_stopping.pt"))

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fastreg.pipeline.data.payload import Arrays, Named
+from fastreg.pipeline.data.scale import Scales, choose_scales
 from fastreg.pipeline.errors import PipelineError
 
 MAX_CLASSES = 100_000
 _MAX_GUESSED_CHANNELS = 4
-_SCALE_GAP = 16  # far from both 1 and 255, the two scales that images come in
 
 
 class Split(NamedTuple):
@@ -32,7 +32,12 @@ class Dataset:
     train: Split
     test: Split
     classes: int
-    scale: float  # the factor from the file's values to the network's input
+    scales: Scales
+
+    @property
+    def scale(self) -> float:
+        """The factor from the file's values to the network's input."""
+        return self.scales[0]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.train.images.shape, self.classes)).encode())
@@ -64,22 +69,6 @@ def _fits_uint8(array: np.ndarray) -> bool:
     return array.min() >= 0 and array.max() <= 255 and np.array_equal(array.astype(np.uint8), array)
 
 
-def _peak_and_scale(images: Named) -> tuple[float, float]:
-    """The largest magnitude, and the factor from these values to the network's input."""
-    name, array = images
-    low, high = float(array.min()), float(array.max())
-    peak = max(-low, high)
-    if not peak <= float(np.finfo(np.float32).max):
-        raise PipelineError(f"{name} holds NaN or infinite values")
-    if array.dtype == np.uint8 or (low >= 0 and 1 < high <= 255 and (high > _SCALE_GAP or _fits_uint8(array))):
-        return peak, 1 / 255
-    return peak, 1 / 65535 if array.dtype.kind == "u" and array.itemsize == 2 and high > 255 else 1.0
-
-
-def _alike(first: float, second: float) -> bool:
-    return max(first, second) <= _SCALE_GAP * min(first, second)
-
-
 def _tensor(array: np.ndarray, scale: float) -> Tensor:
     if scale == 1 / 255 and _fits_uint8(array):
         array = np.ascontiguousarray(array, np.uint8)
@@ -88,20 +77,17 @@ def _tensor(array: np.ndarray, scale: float) -> Tensor:
     return torch.from_numpy(array).permute(0, 3, 1, 2)
 
 
-def _images(train: Named, test: Named, channels: str) -> tuple[Tensor, Tensor, float]:
+def _images(train: Named, test: Named, channels: str, scales: Scales | None) -> tuple[Tensor, Tensor, Scales]:
     arrays = [_channels_last(images, channels) for images in (train, test)]
     if arrays[0].shape[1:] != arrays[1].shape[1:]:
         raise PipelineError(
             f"the images differ in size: {train.name} has shape {train.array.shape} and {test.name} {test.array.shape}"
         )
-    (peak, scale), (test_peak, test_scale) = _peak_and_scale(train), _peak_and_scale(test)
-    if _alike(peak, test_peak):
-        test_scale = scale  # the two may lie on either side of a threshold
-    elif not _alike(peak * scale, test_peak * test_scale):
-        raise PipelineError(
-            f"the images differ in scale: {train.name} reaches {peak:g}, and {test.name} reaches {test_peak:g}"
-        )
-    return _tensor(arrays[0], scale), _tensor(arrays[1], test_scale), scale
+    for name, array in (train, test):
+        if not max(-float(array.min()), float(array.max())) <= float(np.finfo(np.float32).max):
+            raise PipelineError(f"{name} holds NaN or infinite values")
+    scales = scales or choose_scales(train, test)
+    return _tensor(arrays[0], scales[0]), _tensor(arrays[1], scales[1]), scales
 
 
 def _labels(labels: Named, images: Named) -> tuple[np.ndarray, int | None]:
@@ -127,8 +113,8 @@ def _labels(labels: Named, images: Named) -> tuple[np.ndarray, int | None]:
     return values.astype(np.int64), None
 
 
-def assemble(arrays: Arrays, channels: str) -> Dataset:
-    x_train, x_test, scale = _images(arrays.x_train, arrays.x_test, channels)
+def assemble(arrays: Arrays, channels: str, scales: Scales | None = None) -> Dataset:
+    x_train, x_test, scales = _images(arrays.x_train, arrays.x_test, channels, scales)
     y_train, width = _labels(arrays.y_train, arrays.x_train)
     y_test, test_width = _labels(arrays.y_test, arrays.x_test)
     train_name, test_name = arrays.y_train.name, arrays.y_test.name
@@ -142,4 +128,4 @@ def assemble(arrays: Arrays, channels: str) -> Dataset:
             f"{test_name} has labels from {y_test.min()} to {y_test.max()}, but {train_name} from {low} to {high}"
         )
     train, test = Split(x_train, torch.from_numpy(y_train)), Split(x_test, torch.from_numpy(y_test))
-    return Dataset(train, test, int(high) + 1, scale)
+    return Dataset(train, test, int(high) + 1, scales)
