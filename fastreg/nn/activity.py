@@ -17,7 +17,7 @@ from torch.nn import Module
 
 from fastreg.nn import functional as F
 from fastreg.ops.penalty import check_coefficients
-from fastreg.torch_internals import exporting
+from fastreg.torch_internals import exporting, outside_graph
 
 KEPT_CALLS = 16  # a layer keeps the graphs of this many; the others last as long as their outputs' graphs
 
@@ -65,7 +65,7 @@ class ActivityPenalty(Module):
             return self._record_call(input, F.activity_penalty(input, self.l1, self.l2))
         return input
 
-    @torch._disable_dynamo
+    @outside_graph
     def _record_call(self, input: Tensor, value: Tensor) -> Tensor:
         global _clock
         if torch._C._current_graph_task_id() != -1:  # checkpointing is repeating a call that has been counted
@@ -133,7 +133,7 @@ class ActivityPenalty(Module):
         return f"l1={self.l1}, l2={self.l2}"
 
 
-@torch._disable_dynamo
+@outside_graph
 def _spend(layer_ref: weakref.ref[ActivityPenalty], call_ref: weakref.ref[_Call], time: int, _: Tensor) -> None:
     """A gradient hook: once backward frees a call's graph, the call is closed and only its number is kept."""
     layer, call = layer_ref(), call_ref()
@@ -151,7 +151,7 @@ def _total(calls: Iterable[_Call]) -> Tensor:
     return sum((value.to(values[0].device) for value in values[1:]), values[0].clone()) if values else torch.zeros(())
 
 
-@torch._disable_dynamo
+@outside_graph
 def activity_loss(model: Module) -> Tensor:
     """The sum of what the model's ActivityPenalty layers have recorded since it was last read; zero if there is none.
 

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.modules.batchnorm import _NormBase
 
 from fastreg.ops import penalty as op
+from fastreg.torch_internals import BatchNormBase
 
 
 def is_norm(layer: Module) -> bool:
     """Whether none of the layer's parameters is a weight, whatever its shape."""
     named = type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))
-    return named or hasattr(layer, "normalized_shape") or isinstance(layer, _NormBase | torch.nn.GroupNorm)
+    return named or hasattr(layer, "normalized_shape") or isinstance(layer, BatchNormBase | torch.nn.GroupNorm)
 
 
 def is_weight(layer: Module, name: str, parameter: Tensor) -> bool:

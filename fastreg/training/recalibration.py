@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastreg.torch_internals import BatchNormBase
 
 
 class _Average:
@@ -32,12 +33,12 @@ def _statistics(layer: Any) -> list[Tensor]:
     return [layer.running_mean, layer.running_var]
 
 
-def _learning_layers(model: Module) -> tuple[dict[str, _BatchNorm], list[str]]:
+def _learning_layers(model: Module) -> tuple[dict[str, Any], list[str]]:
     """The BatchNorms whose statistics training would move, and a remark on each omission that may be a surprise."""
     tracking = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, _BatchNorm) and layer.track_running_stats and layer.running_mean is not None
+        if isinstance(layer, BatchNormBase) and layer.track_running_stats and layer.running_mean is not None
     }
     if not tracking:
         return {}, ["recalibrate changed nothing: the model has no BatchNorm with running statistics"]
