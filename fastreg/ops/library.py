@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastreg import torch_internals as internals
-from fastreg.ops import autograd
+from fastreg.ops import autograd, route
 from fastreg.ops.call import Call, arguments, flat, parameters
 from fastreg.ops.launcher import Launcher, empty
 from fastreg.ops.memo import remembered
@@ -44,7 +44,14 @@ def register_whole(op: Any, inplace: bool) -> Any:
     first = op.Inputs._fields[0]
     returns = f"Tensor({first}!)" if inplace else _returns(op.results, "Tensor" if op.results == 1 else "Tensor?")
     schema = _parameters(op, [*op.mutable, *[first] * inplace])
-    return composite(f"call_{op.name}{'_' * inplace}", schema, returns, lambda *args: op.run(*op.parse(args), inplace))
+
+    def body(*args: Any) -> Any:
+        call, t = op.parse(args)
+        plain = [x.as_subclass(Tensor) if x is not None and route.is_veneered(x) else x for x in flat(t)]
+        result = op.run(call, op.named(plain), inplace)
+        return t[0] if inplace else result
+
+    return composite(f"call_{op.name}{'_' * inplace}", schema, returns, body)
 
 
 def register(op: Any) -> Any:

@@ -118,8 +118,7 @@ class Op:
             return self._in_torch(Call(call.settings, "torch"), t, "the model is being exported", inplace)
         if self.breaks_graph(call.settings):
             return Plan(call.backend, None, lambda t: _run_outside_graph(self, call, t))
-        composite = self.composite_in_place if inplace else self.composite
-        return Plan(call.backend, None, lambda t: composite(*t, *arguments(call), library.BUILD))
+        return self._as_one_op(call, inplace)
 
     def seed(self, t: Any) -> Tensor:
         return draw_seed(t[0].device) if t.seed is None else t.seed
@@ -142,11 +141,13 @@ class Op:
         backend, reason = Route(asked) if routed else route.for_tensors(asked, tensors, self.dtypes)
         if reason:
             call = Call(call.settings, backend)
+        elif any(map(route.is_veneered, tensors)):  # in a checkpoint's recomputation they may well be plain
+            return self._as_one_op(call, inplace)._replace(backend=backend)
         else:
             shape, strides = call[2:4] if routed else (tuple(x.shape), self.strides(call.settings, x))
             wanted = call.wanted if self.backward is None else autograd.wanted(t) if tracked else ()
             call = Call(call.settings, backend, shape, strides, wanted)
-            if not (reason := route.unreadable(tensors)):
+            if not (reason := route.unreadable(tensors) or route.dual(tensors)):
                 check_memory(t)
             if (refusal := mismatch(self, call, t, seeded=routed)) and routed:
                 raise RuntimeError(f"a tensor has changed since the forward pass: {refusal}")
@@ -158,6 +159,10 @@ class Op:
         if asked in route.KERNEL_BACKENDS and not routed and (x.is_nested or route.certainly(x.numel() != 0)):
             return Plan("torch", reason, functools.partial(self._refuse, asked, reason, call.settings))
         return self._in_torch(call, t, reason, inplace)
+
+    def _as_one_op(self, call: Call, inplace: bool) -> Plan:
+        composite = self.composite_in_place if inplace else self.composite
+        return Plan(call.backend, None, lambda t: composite(*t, *arguments(call), library.BUILD))
 
     def _in_torch(self, call: Call, t: Any, reason: str, inplace: bool) -> Plan:
         run = self.prepare_reference(call, t)

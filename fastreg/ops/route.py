@@ -153,6 +153,18 @@ def for_tensors(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch.dt
 # Who does the arithmetic
 
 
+def is_veneered(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor under a subclass that acts only through `__torch_function__`."""
+    return type(tensor) not in _PLAIN_TYPES and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def dual(tensors: Sequence[Tensor]) -> str | None:
+    if not internals.duals_may_exist() or torch.is_inference_mode_enabled():
+        return None
+    found = any(not is_traced(t) and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+    return "a tensor has a forward-mode derivative" if found else None
+
+
 def unreadable(tensors: Sequence[Tensor]) -> str | None:
     """Why a kernel cannot work on these tensors' memory, or None if it can."""
     if internals.transforms_are_active():
@@ -160,8 +172,6 @@ def unreadable(tensors: Sequence[Tensor]) -> str | None:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES and not is_traced(tensor):
             return f"{type(tensor).__name__} is not a plain tensor"
-        if internals.duals_may_exist() and forward_ad.unpack_dual(tensor).tangent is not None:
-            return "a tensor has a forward-mode derivative"
         try:
             if tensor.is_neg() or internals.is_zero_tensor(tensor) or tensor.untyped_storage() is None:
                 return "the tensor's values are not in its memory"

@@ -112,3 +112,25 @@ def test_a_mask_keeps_to_its_image(change):
         torch.manual_seed(0)
         found.append(augment(images).float().tolist())
     assert found[0] == found[1]
+
+
+def test_a_checkpoint_of_a_subclass_that_backward_turns_plain():
+    class Tagged(torch.Tensor):
+        pass
+
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(inplace=True)).double(), torch.randn(8, 3)
+    grads = []
+    for run in (model, lambda x: checkpoint(model, x.as_subclass(Tagged), use_reentrant=False)):
+        torch.manual_seed(0)
+        y = run(x.double())
+        grads.append(torch.autograd.grad(y.square().sum(), model[0].weight)[0].as_subclass(torch.Tensor))
+    assert type(y) is Tagged
+    torch.testing.assert_close(*grads)
+
+
+def test_a_registered_op_inside_a_dual_level():
+    x = torch.ones(100, requires_grad=True)
+    with forward_ad.dual_level(), FlopCounterMode(display=False):
+        y = nn.Dropout()(x)
+        y.sum().backward()
+    assert torch.equal(x.grad, y)
