@@ -50,6 +50,14 @@ _saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks
 _HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost") != "lost"
 _HAS_EXPORT_FLAG = _find("torch.compiler:_is_exporting_flag", "lost") != "lost"
 
+_graph_task = _find("torch._C:_current_graph_task_id")
+backward_keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
+forward_mode_is_enabled = _find("torch._C:_is_fwd_grad_enabled")  # it is not inside an autograd Function's forward
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
+
 
 def vmap_is_active() -> bool:
     return transforms_are_active() and any(level.key().name == "Vmap" for level in _transforms())
@@ -100,6 +108,8 @@ is_view = _find("torch:Tensor._is_view", lambda tensor: True)
 is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: False)  # then refused for its storage
 assert_on_device = _find("torch:_assert_async")
 standard_gamma = _find("torch:_standard_gamma", lambda shape: torch.distributions.Gamma(shape, 1).sample())
+foreach = {name: _find(f"torch:_foreach_{name}") for name in ("norm", "sign", "mul_", "add_")}
+cpu_has_bfloat16 = _find("torch.cpu:_is_avx512_bf16_supported", lambda: False)
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 _has_storage = _find("torch._C:_has_storage", lambda tensor: False)
@@ -122,6 +132,7 @@ def alike(*tensors: Tensor) -> Callable[..., bool]:
 # Modules
 
 BatchNormBase: Any = torch.nn.BatchNorm1d.__base__
+check_sync_input = _find("torch.nn:SyncBatchNorm._check_input_dim")
 DropoutBase: Any = torch.nn.Dropout.__base__
 _GLOBAL_HOOKS = tuple(
     _find(f"torch.nn.modules.module:_global_{kind}_hooks", "lost")

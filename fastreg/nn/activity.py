@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn import Module
 
+from fastreg import torch_internals as internals
 from fastreg.nn import functional as F
 from fastreg.ops.penalty import check_coefficients
-from fastreg.torch_internals import exporting, outside_graph
+from fastreg.ops.route import captured
 
 KEPT_CALLS = 16  # a layer keeps the graphs of this many; the others last as long as their outputs' graphs
 
@@ -61,18 +62,18 @@ class ActivityPenalty(Module):
         if isinstance(input, Proxy):
             if self.training:  # the traced module keeps this layer, so that training it keeps its penalty
                 return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined, return-value]
-        elif not exporting() and not torch.jit.is_tracing():
+        elif not captured():
             return self._record_call(input, F.activity_penalty(input, self.l1, self.l2))
         return input
 
-    @outside_graph
+    @internals.outside_graph
     def _record_call(self, input: Tensor, value: Tensor) -> Tensor:
         global _clock
-        if torch._C._current_graph_task_id() != -1:  # checkpointing is repeating a call that has been counted
+        if internals.in_backward():  # checkpointing is repeating a call that has been counted
             return input.view_as(input)
         if getattr(self, "_is_replica", False):
             raise RuntimeError("DataParallel would lose this ActivityPenalty: use DistributedDataParallel")
-        if self.training and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        if self.training and not internals.forward_mode_is_enabled() and not torch.is_inference_mode_enabled():
             raise RuntimeError("an ActivityPenalty gets no gradient inside a reentrant checkpoint: use_reentrant=False")
         _clock = time = _clock + 1
         call, learning = _Call(value), self._learning()
@@ -133,11 +134,11 @@ class ActivityPenalty(Module):
         return f"l1={self.l1}, l2={self.l2}"
 
 
-@outside_graph
+@internals.outside_graph
 def _spend(layer_ref: weakref.ref[ActivityPenalty], call_ref: weakref.ref[_Call], time: int, _: Tensor) -> None:
     """A gradient hook: once backward frees a call's graph, the call is closed and only its number is kept."""
     layer, call = layer_ref(), call_ref()
-    if layer is None or call is None or torch._C._autograd._get_current_graph_task_keep_graph():
+    if layer is None or call is None or internals.backward_keeps_graph():
         return
     call.value = call.value.detach()
     if layer._open.pop(time, None):
@@ -151,7 +152,7 @@ def _total(calls: Iterable[_Call]) -> Tensor:
     return sum((value.to(values[0].device) for value in values[1:]), values[0].clone()) if values else torch.zeros(())
 
 
-@outside_graph
+@internals.outside_graph
 def activity_loss(model: Module) -> Tensor:
     """The sum of what the model's ActivityPenalty layers have recorded since it was last read; zero if there is none.
 

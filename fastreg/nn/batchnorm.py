@@ -11,7 +11,7 @@ from torch.nn import Module
 from fastreg.fusion import table
 from fastreg.nn.capture import StandIn, renamed
 from fastreg.ops.chain import Chain, run_chain, sync
-from fastreg.torch_internals import BatchNormBase
+from fastreg.torch_internals import BatchNormBase, check_sync_input
 
 
 class _KernelBatchNorm(StandIn, BatchNormBase):
@@ -49,7 +49,7 @@ class SyncBatchNorm(_KernelBatchNorm):
     It works on CPUs too. DistributedDataParallel refuses torch's class there, so this is not a subclass of it.
     """
 
-    _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
+    _check_input_dim = check_sync_input
 
     @functools.wraps(torch.nn.SyncBatchNorm.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from fastreg.pipeline.data import FASHION_MNIST, NAMED
 from fastreg.pipeline.errors import PipelineError
 from fastreg.pipeline.recipes import RECIPES, Recipe, between, flag, setting
+from fastreg.torch_internals import cpu_has_bfloat16
 
 SAMPLE_EPOCHS = 15
 
@@ -43,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = No
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:

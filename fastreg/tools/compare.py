@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module
-from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from fastreg.nn import functional
 from fastreg.ops.route import backend
 from fastreg.tools.convert import convert, revert
-from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox, unwrapped
+from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.timing import saved_bytes, time_interleaved
+from fastreg.torch_internals import DropoutBase, tree_leaves
+from fastreg.training.wrappers import unwrapped
 
 Tensors = Sequence[Tensor]
 
@@ -109,7 +109,7 @@ def differences(model: Module, forward: Callable[..., Any], args: tuple, kwargs:
         ours = step.results(forward)
     with sandbox(model), contextlib.nullcontext() if forward is model else BorrowedMasks():
         for layer in revert(model).modules():
-            if isinstance(layer, _DropoutNd):
+            if isinstance(layer, DropoutBase):
                 convert(layer)
         stock = step.results(model)
     return {what: _difference(ours[what], stock[what]) for what in stock if stock[what]}

@@ -17,9 +17,10 @@ from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op, run_chain
 from fastreg.ops.dropout import Noise, Noised, perturb, perturb_op
 from fastreg.tools.convert import convert, modules_of
-from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox, unwrapped
+from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.shift import noise_before_norms
 from fastreg.torch_internals import tree_leaves
+from fastreg.training.wrappers import unwrapped
 
 _KNOWN = (*table.LAYERS, nn.SyncBatchNorm, nn.GaussianNoise, nn.GaussianDropout)
 _ALONE = "nothing next to it fits the same chain"

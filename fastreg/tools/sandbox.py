@@ -12,11 +12,7 @@ from torch.nn import Module
 
 from fastreg.tools.convert import modules_of
 from fastreg.torch_internals import is_compiled_in_place, tree_map_only
-
-
-def unwrapped(model: Module) -> Module:
-    """The model inside the wrapper that `torch.compile` returns."""
-    return getattr(model, "_orig_mod", model)
+from fastreg.training.wrappers import unwrapped
 
 
 def is_compiled(model: Module) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fastreg.nn import SyncBatchNorm
 from fastreg.torch_internals import BatchNormBase
 
 
@@ -24,7 +25,7 @@ class _Average:
 
     def __call__(self, layer: Module, _: Any, output: Tensor) -> None:
         # Processes hold different shares of a synchronised batch, and must still agree on its weight.
-        count = 1 if isinstance(layer, torch.nn.SyncBatchNorm) else output.numel()
+        count = 1 if isinstance(layer, SyncBatchNorm) else output.numel()
         self.total = self.total + count * torch.stack(_statistics(layer)).cpu().double()
         self.count += count
 
