@@ -4,6 +4,7 @@ While a module runs, noisy copies in `__dict__` shadow the weights in and below 
 Every call draws afresh and never borrows its caller's copies, because a checkpoint repeats the call without its caller.
 """
 
+import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fastreg.nn import functional as F
+from fastreg.torch_internals import in_backward
 from fastreg.training.penalties import check_initialised, is_norm, is_weight, parameter_owners
 from fastreg.training.wrappers import unwrapped
 
@@ -111,6 +113,8 @@ class _NoiseHooks:
                 if std is None:
                     raise RuntimeError(f"{layer} was added after weight_noise: call weight_noise on the model again")
                 if reads:
+                    if role is None and not torch.compiler.is_dynamo_compiling():
+                        _guard(owner)
                     replaced = {name: owner.__dict__.get(name) for name in weights}
                     owner.__dict__[_COVERS] = (*owner.__dict__.get(_COVERS, ()), (self, replaced))
                     for name, weight in weights.items():
@@ -122,9 +126,39 @@ class _NoiseHooks:
                 _uncover(owner, self)
 
 
+class _Guarded(dict):
+    """A layer's `_parameters`. Its noisy copies shadow them, so a read gets here only outside any module's call."""
+
+    def __init__(self, layer: Module) -> None:
+        super().__init__(layer._parameters)
+        self.layer = weakref.ref(layer)
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if not torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and in_backward():
+            layer = self.layer()
+            if layer is not None and layer.training and name in _trainable_weights(layer, layer, None):
+                raise RuntimeError(
+                    f"a checkpoint is repeating code that reads the {name} of a {type(layer).__name__}, which would "
+                    "lack its noise: checkpoint a module that holds the weight, or pass the weight as an argument"
+                )
+        return value
+
+    def __reduce__(self) -> tuple:
+        return dict, (list(self.items()),)  # a copy's layer is guarded at its first call
+
+
+def _guard(layer: Module) -> None:
+    # FullyShardedDataParallel reads the weights in backward itself.
+    if type(layer._parameters) is dict and "_fsdp_use_orig_params" not in vars(layer):
+        vars(layer)["_parameters"] = _Guarded(layer)
+
+
 def _remove_hooks(module: Module) -> None:
     for owner, _ in parameter_owners(module):
         _uncover(owner)
+        if type(owner._parameters) is _Guarded:
+            owner.__dict__["_parameters"] = dict(owner._parameters.items())
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
             if isinstance(getattr(hook, "__self__", None), _NoiseHooks):

@@ -273,3 +273,22 @@ def test_a_sharded_model(process_group, kind, noise_first):
         y.sum().backward()
     assert all((parameter.grad == 2).all() for parameter in model.parameters())
     assert torch.equal(model.eval()(torch.eye(60)), clean)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_never_gets_a_clean_weight(reentrant):
+    class Reader(torch.nn.Linear):
+        passes = False
+
+        def forward(self, x):
+            if self.passes:
+                return checkpoint(lambda x, weight: x @ weight, x, self.weight, use_reentrant=reentrant)
+            return checkpoint(lambda x: x @ self.weight, x, use_reentrant=reentrant)
+
+    layer, x = fastreg.weight_noise(Reader(3, 3), 1.0), torch.eye(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="reads the weight of a Reader"):
+        layer(x).sum().backward()
+    layer.passes = True
+    (noisy := layer(x)).backward(torch.eye(3))
+    assert not torch.equal(noisy, layer.weight)
+    torch.testing.assert_close(x.grad, noisy.T)

@@ -9,7 +9,7 @@ from torch import Tensor
 import fastreg
 from fastreg.bench.case import OURS, Benchmark, Group, Settings, Target, Work, compiled, require_close
 from fastreg.tools.libraries import STOCK
-from fastreg.torch_internals import foreach
+from fastreg.torch_internals import FOREACH
 
 _L1, _L2 = 1e-3, 1e-2
 Result = tuple[Tensor, Sequence[Tensor]]
@@ -19,16 +19,16 @@ python_sum = partial(STOCK.penalty, l1=_L1, l2=_L2)
 
 
 def foreach(params: Sequence[Tensor]) -> Tensor:
-    absolute, euclidean = (torch.stack(foreach["norm"](params, order)) for order in (1, 2))
+    absolute, euclidean = (torch.stack(FOREACH["norm"](params, order)) for order in (1, 2))
     return _L1 * absolute.sum() + _L2 * euclidean.square().sum()
 
 
 @torch.no_grad()
 def foreach_by_hand(params: list[Tensor]) -> Result:
     """Without autograd, which is as fast as the foreach ops go."""
-    grads = foreach["sign"](params)
-    foreach["mul_"](grads, _L1)
-    foreach["add_"](grads, params, alpha=2 * _L2)
+    grads = FOREACH["sign"](params)
+    FOREACH["mul_"](grads, _L1)
+    FOREACH["add_"](grads, params, alpha=2 * _L2)
     return foreach(params), grads
 
 
