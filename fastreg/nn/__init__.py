@@ -20,6 +20,8 @@ from fastreg.nn.dropout import (
     GaussianDropout,
     GaussianNoise,
 )
+from fastreg.nn.multihead import MultiheadAttention
+from fastreg.nn.transformer import Transformer, TransformerDecoderLayer, TransformerEncoderLayer
 
 if TYPE_CHECKING:
     from torch.nn import *  # type: ignore[assignment, no-redef]  # noqa: F403
@@ -44,8 +46,12 @@ __all__ = [
     "FeatureAlphaDropout",
     "GaussianDropout",
     "GaussianNoise",
+    "MultiheadAttention",
     "Sequential",
     "SyncBatchNorm",
+    "Transformer",
+    "TransformerDecoderLayer",
+    "TransformerEncoderLayer",
     "functional",
 ]
 __all__ += [name for name in dir(torch.nn) if not name.startswith("_") and name not in __all__]

@@ -12,6 +12,7 @@ from torch.nn.functional import *  # noqa: F403
 
 from fastreg.nn import plain
 from fastreg.nn.capture import captured_as
+from fastreg.ops import attention
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
@@ -155,3 +156,23 @@ def batch_norm(
     """Normalise each channel, by the batch's statistics in training (Ioffe and Szegedy 2015)."""
     chain = Chain(norm="batch" if training else "running", momentum=float(momentum), eps=float(eps))
     return run_chain(chain, input, None, NormState(weight, bias, running_mean, running_var))
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention (Vaswani et al. 2017) whose dropout stores no L x S matrix on a CPU either (Dao et al. 2022)."""
+    # Torch's output is contiguous with dropout, and laid out like the query without.
+    settings = attention.Settings(dropout_p, scale, is_causal, isinstance(dropout_p, int | float) and dropout_p == 0)
+    return attention.attend(settings, query, key, value, attn_mask, enable_gqa)
+
+
+scaled_dot_product_attention.__prepare_scriptable__ = lambda: attention.torch_attention  # type: ignore[attr-defined]

@@ -36,8 +36,10 @@ _BFLOAT16_MASK_BYTES = 2 << 20  # the same where torch's arithmetic is slow
 _COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs some 50 µs a call
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
 FEW_DECISIONS = 16384
+_FEW_QUERIES, _FEW_SCORES = 16, 1 << 16  # a vector of attention's kernel holds 16 queries
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -150,6 +152,11 @@ def for_tensors(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch.dt
     return for_device(asked, tensors[0].device)
 
 
+def has_attention_kernel(query: Tensor) -> bool:
+    """Elsewhere torch's own kernels fuse dropout, so attention is torch's even under a forced backend."""
+    return query.is_cpu and requested in ("auto", "numba") and not captured()
+
+
 # Who does the arithmetic
 
 
@@ -223,3 +230,11 @@ def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
     if pointwise or torch.fx.experimental.symbolic_shapes.statically_known_true(small):
         return Route("numba", "the compiler's own code is as fast")
     return None
+
+
+def torch_attends_faster(query: Tensor, key: Tensor) -> bool:
+    """Without dropout, where torch has a tiled kernel too. With AVX2 ours is a little faster in float32, and several
+    times in halves. Other processors may multiply halves in hardware, which torch uses."""
+    filled = certainly(query.shape[-2] >= _FEW_QUERIES)
+    large = filled and certainly(math.prod(query.shape[:-1]) * key.shape[-2] >= _FEW_SCORES)
+    return requested == "auto" and not (_HAS_ONLY_AVX2 and large)

@@ -48,7 +48,7 @@ class Forward(NamedTuple):
     key: Tensor  # [B, G, S, E], where G divides H
     value: Tensor  # [B, G, S, V]
     mask: Tensor | None  # 4-D, broadcasts to [B, H, L, S]: floats to add, or booleans that are true where visible
-    seed: Tensor  # not read if p is 0
+    seed: Tensor | None  # None if p is 0
     out: Tensor  # written: [B, H, L, V]
     # Written: [B, H, 2, L] of `summed_dtype`, each row's largest score m and 1 / sum(exp(score - m)), or 0 for no sum.
     # One log-sum-exp would lose the sum beside a mask of -1e38.
@@ -63,7 +63,7 @@ class Backward(NamedTuple):
     key: Tensor
     value: Tensor
     mask: Tensor | None
-    seed: Tensor
+    seed: Tensor | None
     out: Tensor
     stats: Tensor
     grad_query: Tensor

@@ -23,7 +23,7 @@ def _prepare(
     """A function of tensors like these. Each thread has its own scratch space, and takes tasks as it becomes free."""
     dtype, size = tensors["stats"].dtype, scratch_size(plan.regions(problem))
     bound = kernel.bind(
-        **tensors,
+        **tensors | {"seed": placeholder(torch.int64)},
         scratch=placeholder(dtype),
         counters=placeholder(torch.int64),
         problem=problem,
@@ -33,6 +33,7 @@ def _prepare(
     )
     work = problem.batches * problem.heads * problem.queries * problem.keys * (problem.key_size + problem.value_size)
     most_threads, new_counters = max(1, min(plan.tasks, work // _GRAIN)), allocator(placeholder(torch.int64, rounds))
+    at = list(tensors).index("seed")
 
     @functools.cache
     def for_threads(threads: int) -> Callable[..., None]:
@@ -41,7 +42,12 @@ def _prepare(
         new_scratch = allocator(placeholder(dtype, threads, size))
         return lambda *given: run(*given, new_scratch(), new_counters().zero_())
 
-    return lambda *given: for_threads(min(torch.get_num_threads(), most_threads))(*given)
+    def launch(*given: Any) -> None:
+        if given[at] is None:  # any pointer does for a seed that is not read, and saves compiling a variant
+            given = (*given[:at], given[0], *given[at + 1 :])
+        for_threads(min(torch.get_num_threads(), most_threads))(*given)
+
+    return launch
 
 
 def prepare_forward(settings: Attention, like: Forward) -> Launch:
