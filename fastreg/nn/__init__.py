@@ -21,6 +21,7 @@ from fastreg.nn.dropout import (
     GaussianNoise,
 )
 from fastreg.nn.multihead import MultiheadAttention
+from fastreg.nn.rownorm import LayerNorm, RMSNorm
 from fastreg.nn.transformer import Transformer, TransformerDecoderLayer, TransformerEncoderLayer
 
 if TYPE_CHECKING:
@@ -46,7 +47,9 @@ __all__ = [
     "FeatureAlphaDropout",
     "GaussianDropout",
     "GaussianNoise",
+    "LayerNorm",
     "MultiheadAttention",
+    "RMSNorm",
     "Sequential",
     "SyncBatchNorm",
     "Transformer",

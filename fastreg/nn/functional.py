@@ -3,6 +3,7 @@
 # mypy: disable-error-code="no-redef"
 
 import math
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -17,8 +18,10 @@ from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
 from fastreg.ops.penalty import check_coefficients, penalty
+from fastreg.ops.rows import Operands, Rows, default_rms_eps, run_rows
 
 __all__ = ["activity_penalty", "drop_block2d", "drop_path", "gaussian_dropout", "gaussian_noise"]
+__all__ += ["dropout_add_layer_norm", "dropout_add_rms_norm"]
 __all__ += [name for name in dir(torch.nn.functional) if not name.startswith("_")]
 
 
@@ -140,6 +143,71 @@ def gaussian_noise(input: Tensor, std: float, training: bool = True) -> Tensor:
     """Add independent N(0, std^2) noise to each element, in training only."""
     check_std(std)
     return perturb(input, "gaussian_noise", float(std)) if training and std else input
+
+
+@captured_as(torch.nn.functional.layer_norm)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise over the last axes to zero mean and unit variance (Ba et al. 2016)."""
+    if not isinstance(input, Tensor):
+        return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
+    shape = tuple(normalized_shape)
+    return run_rows(Rows("layer", axes=len(shape), eps=float(eps)), Operands(input, None, weight, bias), shape)[0]
+
+
+@captured_as(torch.nn.functional.rms_norm)
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Divide by the root mean square over the last axes (Zhang and Sennrich 2019)."""
+    if not isinstance(input, Tensor):
+        return torch.nn.functional.rms_norm(input, normalized_shape, weight, eps)
+    shape, eps = tuple(normalized_shape), default_rms_eps(input) if eps is None else float(eps)
+    return run_rows(Rows("rms", axes=len(shape), eps=eps), Operands(input, None, weight), shape)[0]
+
+
+def _dropout_add_norm(norm: str, t: Operands, p: float, training: bool, eps: float | None, return_sum: bool) -> Any:
+    check_probability(p)
+    if not isinstance(t.x, Tensor) or not isinstance(t.residual, Tensor | None):
+        raise TypeError(f"input and residual must be tensors, not {type(t.x).__name__} and {type(t.residual).__name__}")
+    eps = default_rms_eps(t.x, t.residual) if eps is None and norm == "rms" else float(eps)  # type: ignore[arg-type]
+    rows = Rows(norm, "dropout", amount=float(p), eps=eps) if training and p else Rows(norm, eps=eps)
+    y, summed = run_rows(rows, t, None, bool(return_sum))
+    return (y, summed) if return_sum else y
+
+
+@captured_as(plain.dropout_add_layer_norm)  # type: ignore[arg-type]
+def dropout_add_layer_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    p: float,
+    training: bool = True,
+    eps: float = 1e-5,
+    return_sum: bool = False,
+) -> Any:
+    """The LayerNorm of `dropout(input) + residual` over the last axis; with `return_sum`, the pair (norm, sum)."""
+    return _dropout_add_norm("layer", Operands(input, residual, weight, bias), p, training, eps, return_sum)
+
+
+@captured_as(plain.dropout_add_rms_norm)  # type: ignore[arg-type]
+def dropout_add_rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    p: float,
+    training: bool = True,
+    eps: float | None = 1e-5,
+    return_sum: bool = False,
+) -> Any:
+    """The RMSNorm of `dropout(input) + residual` over the last axis; with `return_sum`, the pair (norm, sum)."""
+    return _dropout_add_norm("rms", Operands(input, residual, weight), p, training, eps, return_sum)
 
 
 @captured_as(torch.nn.functional.batch_norm)

@@ -1,6 +1,7 @@
 """The functions that torch lacks, in the Python that both TorchScript and FX take: no branch reads a tensor."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastreg.ops.dropout import torch_noise
@@ -32,3 +33,41 @@ def activity_penalty(input: Tensor, l1: float = 0.0, l2: float = 0.0) -> Tensor:
     if l2 != 0:
         total = total + l2 * wide.square().sum()
     return total / wide.new_full([], input.size(0)).clamp(min=1)
+
+
+def _dropout_add(input: Tensor, residual: Tensor | None, p: float, training: bool) -> Tensor:
+    dropped = F.dropout(input, p, training)
+    return dropped if residual is None else dropped + residual
+
+
+def dropout_add_layer_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    p: float,
+    training: bool = True,
+    eps: float = 1e-5,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    summed = _dropout_add(input, residual, p, training)
+    y = F.layer_norm(summed, [summed.size(-1)], weight, bias, eps)
+    if return_sum:
+        return y, summed
+    return y
+
+
+def dropout_add_rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    p: float,
+    training: bool = True,
+    eps: float | None = 1e-5,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    summed = _dropout_add(input, residual, p, training)
+    y = F.rms_norm(summed, [summed.size(-1)], weight, eps)
+    if return_sum:
+        return y, summed
+    return y

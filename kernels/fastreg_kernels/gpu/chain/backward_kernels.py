@@ -86,16 +86,16 @@ def fastreg_backward(
         mean = tl.load(stats + channel)
         inverse = inverse_deviation(tl.load(stats + sizes.channels + channel), scalar(eps, grad_y))
         affine = affine_map(mean, inverse, weight, bias, channel, TILE)
+    noise = load_noise(seed, grad_y, scale, threshold, kept_shift, dropped_shift)
+    numbers = Numbers(scalar(pre_slope, grad_y), affine, scalar(post_slope, grad_y), noise)
     if sums is not None:
         total_g, total_gx = merge_partials(sums, terms, channel, sizes.channels, TILE.terms)
         store_vector(grad_weight, channel, total_gx * inverse, leads(place))
         store_vector(grad_bias, channel, total_g, leads(place))
         slope = total_gx * tl.full((), share, tl.float64) * inverse * inverse
         level = total_g * tl.full((), share, tl.float64) - _rounding(mean, inverse) * slope
-        tilt = spread(slope.to(inverse.dtype), TILE) * -affine.scale
-        offset = spread(level.to(inverse.dtype), TILE) * -affine.scale
-    noise = load_noise(seed, grad_y, scale, threshold, kept_shift, dropped_shift)
-    numbers = Numbers(scalar(pre_slope, grad_y), affine, scalar(post_slope, grad_y), noise)
+        tilt = spread(slope.to(inverse.dtype), TILE) * -numbers.affine.scale
+        offset = spread(level.to(inverse.dtype), TILE) * -numbers.affine.scale
 
     sum_g = thread_zeros(numbers.pre_slope, TILE)
     sum_gx = sum_g

@@ -1,5 +1,7 @@
 """Launchers of the norms over rows. `fastreg_kernels.rows` describes their arguments."""
 
+from typing import Any
+
 from fastreg_kernels.gpu import formulas, tuning
 from fastreg_kernels.gpu.launch import INTERPRETED, hardware
 from fastreg_kernels.gpu.rows.backward_kernels import (
@@ -28,7 +30,7 @@ class _Plan:
         each = _THREAD_BYTES // self.dtype.itemsize
         tile = choose_tile(self.rows, self.width, self.dtype, threads * each)
         steps = Steps(settings.centres(), formulas.perturbation(settings.perturbation()), settings.noise == "drop_path")
-        self.constants = {"STEPS": steps, "TILE": tile}
+        self.constants: dict[str, Any] = {"STEPS": steps, "TILE": tile}
         self.threads = tile.rows * tile.columns // each
         self.tiles, self.chunks = _ceil_div(self.rows, tile.rows), _ceil_div(self.width, tile.columns)
         self.scalars = (self.rows, self.width, _ceil_div(self.rows, x.shape[0]), terms.scale, terms.threshold)
@@ -50,7 +52,7 @@ def prepare_forward(settings: Rows, like: Forward) -> Launch:
 
 
 def prepare_backward(settings: Rows, like: Backward) -> Launch:
-    wanted = {"WEIGHT": like.grad_weight is not None, "BIAS": like.grad_bias is not None}
+    wanted: dict[str, Any] = {"WEIGHT": like.grad_weight is not None, "BIAS": like.grad_bias is not None}
     summing, resident = any(wanted.values()), tuning.current.resident_threads
     plan = _Plan(settings, like, resident // 2)  # large programs, as each leaves two lines of sums
 
