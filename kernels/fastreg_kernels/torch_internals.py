@@ -1,4 +1,4 @@
-"""The private names of torch that the kernels use. Each has a public fallback."""
+"""The private names of torch that the kernels use. The allocator has a public fallback."""
 
 import torch
 from torch import Tensor
@@ -9,3 +9,8 @@ except ImportError:
 
     def empty_strided_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def extension_file() -> str:
+    """That of torch's extension module. Without it `cpu.support` reports that there are no CPU kernels."""
+    return str(torch._C.__file__)

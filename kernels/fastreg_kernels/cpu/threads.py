@@ -6,11 +6,11 @@ Numba's pools load a second OpenMP runtime, reset `torch.set_num_threads` and do
 import ctypes
 import sys
 
-import torch
+from fastreg_kernels.torch_internals import extension_file
 
 # Torch has loaded its library, from a folder that depends on who packaged it. Windows finds a loaded library by its
 # name. Elsewhere, a lookup in torch's extension module also searches the libraries that it links.
-_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else extension_file()
 
 _parallel_for = ctypes.CDLL(_LIBRARY).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
