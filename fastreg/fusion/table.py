@@ -112,6 +112,12 @@ def _activation_layer(kinds: tuple[str, ...], layer: nn.Module) -> Run | str:
     return _activation(kinds, values, layer.__dict__.get("inplace", False))
 
 
+def _plain_layer(kind: str) -> Reader:
+    """For an activation without arguments, whose two readings are known in advance."""
+    apart, in_place = _alias(kind, False), _alias(kind, True)
+    return lambda layer: in_place if layer.__dict__.get("inplace", False) else apart
+
+
 def _activation_call(kinds: tuple[str, ...], *args: Any, **kwargs: Any) -> Run | str:
     defaults = ACTIVATIONS[kinds[0]].arguments | {"inplace": False}
     *values, inplace = (defaults | dict(zip(defaults, args, strict=False)) | kwargs).values()
@@ -140,7 +146,7 @@ FUNCTIONS: dict[Any, Reader] = {
 }
 for _kind, _row in ACTIVATIONS.items():
     _kinds = tuple(kind for kind, row in ACTIVATIONS.items() if row.function is _row.function)
-    LAYERS[_row.layer] = functools.partial(_activation_layer, _kinds)
+    LAYERS[_row.layer] = functools.partial(_activation_layer, _kinds) if _row.arguments else _plain_layer(_kind)
     FUNCTIONS[_row.function] = functools.partial(_activation_call, _kinds)
     for _name in _row.aliases:
         FUNCTIONS[_name] = functools.partial(_alias, _kind, getattr(_name, "__name__", _name).endswith("_"))

@@ -9,9 +9,19 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastreg.fusion import table
+from fastreg.fusion.matcher import Step, chain_of
 from fastreg.nn.capture import StandIn, renamed
-from fastreg.ops.chain import Chain, run_chain, sync
+from fastreg.ops import route
+from fastreg.ops.call import Call
+from fastreg.ops.chain import Chain, Inputs, Settings, chain_op, sync
 from fastreg.torch_internals import BatchNormBase, check_sync_input
+
+
+def _call(steps: tuple[Step, ...], group: int, backend: str) -> Call:
+    return Call(Settings(chain_of(steps) or Chain(), group), backend)
+
+
+_remembered_call = functools.lru_cache(maxsize=256)(_call)
 
 
 class _KernelBatchNorm(StandIn, BatchNormBase):
@@ -22,9 +32,10 @@ class _KernelBatchNorm(StandIn, BatchNormBase):
         if torch.jit.is_scripting():
             return self._torch_forward(input)
         self._check_input_dim(input)
-        (step,), _, state, _ = table.norm_layer(self)
-        chain = Chain(norm=step.statistics, momentum=step.momentum, eps=step.eps)  # type: ignore[union-attr]
-        return run_chain(chain, input, None, state, self._group(input))
+        run = table.norm_layer(self)
+        settings = (run.steps, self._group(input), route.requested)
+        call = _call(*settings) if torch.compiler.is_dynamo_compiling() else _remembered_call(*settings)
+        return chain_op.run(call, Inputs(input, None, *run.state))
 
     def _group(self, input: Tensor) -> int:
         """The processes that share the batch's statistics, or 0 for this one alone."""

@@ -46,7 +46,7 @@ def gradients(ctx: Any, grads: Sequence[Tensor | None]) -> Any:
 
 
 def function(op: Any) -> Any:
-    """An old-style Function, which costs the least per call."""
+    """The `apply` of an old-style Function, which costs the least per call."""
     results = op.results
 
     def forward(ctx: Any, job: tuple, *_: Tensor | None) -> Any:
@@ -63,4 +63,6 @@ def function(op: Any) -> Any:
         return None, *(flat(found) if op.listed else found)  # Nones past the inputs are ignored
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(f"{op.name.title().replace('_', '')}Function", (torch.autograd.Function,), methods)
+    kind = type(f"{op.name.title().replace('_', '')}Function", (torch.autograd.Function,), methods)
+    # Function.apply adds only what torch.func needs, whose tensors never get here.
+    return super(torch.autograd.Function, kind).apply  # type: ignore[misc, arg-type]

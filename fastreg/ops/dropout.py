@@ -78,7 +78,8 @@ class Perturb(Op):
         kind, amount, axes, _ = call.settings
         if kind == "gaussian_noise":
             return Noised(grad)
-        return Noised(self.run(call.but(Noise(kind, amount, axes, True)), Noised(grad, seed)))
+        linear = call.but(Noise(kind, amount, axes, True)) if kind == "alpha_dropout" else call
+        return Noised(self.run(linear, Noised(grad, seed)))
 
 
 perturb_op = Perturb()

@@ -17,7 +17,6 @@ Guard = Callable[[Sequence[Any]], bool]
 
 _KEYS, _VARIANTS = 2048, 32  # bounds for programs whose shapes or rates never repeat
 _SEEN: tuple[Guard, Any] = (lambda tensors: False, None)
-_storage, _offset, _nbytes = Tensor.untyped_storage, Tensor.storage_offset, torch.UntypedStorage.nbytes
 
 
 def extent(tensor: Tensor) -> int:
@@ -48,7 +47,7 @@ def _guard(tensors: Sequence[Tensor | None]) -> Guard:
         if not alike(*others):
             return False
         for tensor, (elements, itemsize) in zip(others, sizes):  # noqa: B905, SIM110  # either would double the cost
-            if (_offset(tensor) + elements) * itemsize > _nbytes(_storage(tensor)):
+            if (tensor.storage_offset() + elements) * itemsize > tensor.untyped_storage().nbytes():
                 return False
         return True
 

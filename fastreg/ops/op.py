@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastreg import torch_internals as internals
 from fastreg.ops import autograd, library, route
@@ -99,20 +100,22 @@ class Op:
 
     def __init__(self) -> None:
         self.listed = list[Tensor] in typing.get_type_hints(self.Inputs).values()
-        self._function = autograd.function(self)
+        self._apply = autograd.function(self)
         self.registered = library.register(self)
         self.composite = library.register_whole(self, False)
         self.composite_in_place = library.register_whole(self, True) if self.overwrites else None
         self._deciders = (self._decide, functools.partial(self._decide, inplace=True))
 
     def __call__(self, settings: Any, t: Any, inplace: bool = False) -> Any:
-        return self.plan(Call(settings, route.requested), t, inplace).run(t)
+        return self.run(Call(settings, route.requested), t, inplace)
 
     def run(self, call: Call, t: Any, inplace: bool = False) -> Any:
-        return self.plan(call, t, inplace).run(t)
+        if is_dynamo_compiling():
+            return self.plan(call, t, inplace).run(t)
+        return _recall(self._deciders[inplace], call, t).run(t)
 
     def plan(self, call: Call, t: Any, inplace: bool = False) -> Plan:
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             return _recall(self._deciders[inplace], call, t)
         if internals.exporting():
             return self._in_torch(Call(call.settings, "torch"), t, "the model is being exported", inplace)
@@ -177,7 +180,7 @@ class Op:
         raise route.BackendError(f"the {asked} backend cannot run this call: {reason}")
 
     def _on_kernel(self, call: Call, t: Any, tracked: bool, inplace: bool) -> Callable[[Any], Any]:
-        device, make, function, results = flat(t)[0].device, tuple.__new__, self._function, self.results
+        device, make, apply, results = flat(t)[0].device, tuple.__new__, self._apply, self.results
         draws = t._fields[-1] == "seed" and t.seed is None and self.expects(call, t)[-1] is not None
         launcher, keeper, draw, may_overwrite = None, None, draw_seed, False
         if not internals.modes_are_active():
@@ -193,7 +196,7 @@ class Op:
             if launcher is None or keeper is None:
                 y = library.run(self, call, t)
             elif tracked:
-                y = function.apply((launcher, keeper, t, overwrite), *(flat(t) if self.listed else t[: keeper.reach]))
+                y = apply((launcher, keeper, t, overwrite), *(flat(t) if self.listed else t[: keeper.reach]))
             else:
                 outputs = launcher(t, overwrite)
                 y = outputs[0] if results == 1 else outputs[:results] or None
