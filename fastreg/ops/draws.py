@@ -23,14 +23,8 @@ def ordered(
     name: str, parameters: str, draw: Callable[..., Tensor], fake: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
     """`draw`, whose arguments have this schema."""
-    op = torch.library.custom_op(
-        f"fastreg::{name}",
-        lambda _, *args: draw(*args),
-        mutates_args=(),
-        schema=f"(Tensor? after, {parameters}) -> Tensor",
-        tags=(torch.Tag.nondeterministic_seeded,),
-    )
-    op.register_fake(lambda _, *args: fake(*args))
+    schema, tag = f"(Tensor? after, {parameters}) -> Tensor", torch.Tag.nondeterministic_seeded
+    op = library.opaque(name, schema, lambda _, *args: draw(*args), lambda _, *args: fake(*args), tag)
 
     def call(*args: Any) -> Tensor:
         if torch.compiler.is_dynamo_compiling():

@@ -85,7 +85,7 @@ class Perturb(Op):
 perturb_op = Perturb()
 
 
-@perturb_op.registered.register_vmap
+@torch.library.register_vmap(perturb_op.registered)
 def _for_each_seed(info: Any, dims: tuple, x: Tensor, seed: Tensor, *call: Any) -> tuple[Tensor, int]:
     pairs = ([t] * info.batch_size if dim is None else t.unbind(dim) for t, dim in zip((x, seed), dims, strict=False))
     return torch.stack([perturb_op.registered(*pair, *call) for pair in zip(*pairs, strict=True)]), 0

@@ -32,6 +32,14 @@ def _returns(count: int, kind: str) -> str:
     return kind if count == 1 else f"({', '.join([kind] * count)})"
 
 
+def opaque(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """An op that compilers call as it is. `torch.library.custom_op` would double the cost of a call."""
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _LIBRARY.impl(name, internals.uncompiled(body), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastreg::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.fastreg, name).default
+
+
 def composite(name: str, parameters: str, returns: str, body: Callable[..., Any]) -> Any:
     """An op that Dynamo records as one node, and that whatever runs or traces the graph sees through."""
     _LIBRARY.define(f"{name}({parameters}, str build) -> {returns}")
@@ -98,10 +106,9 @@ def register(op: Any) -> Any:
     # A table that outlives the call is more than the memory pool of Inductor's CUDA graphs allows.
     tags = (torch.Tag.cudagraph_unsafe,) if op.uploads else ()
     schema = f"({_parameters(op, written)}) -> {_returns(len(op.Outputs._fields) + len(copied), 'Tensor')}"
-    registered = torch.library.custom_op(f"fastreg::{op.name}", body, mutates_args=written, schema=schema, tags=tags)
-    registered.register_fake(fake)
+    registered = opaque(op.name, schema, body, fake, *tags)
     if op.backward:
-        registered.register_autograd(differentiate, setup_context=keep)
+        torch.library.register_autograd(registered, differentiate, setup_context=keep, lib=_LIBRARY)
     return registered
 
 

@@ -103,3 +103,21 @@ def test_torchvision_fuses_a_converted_model():
     model = fastreg.convert(models.mobilenet_v2())
     model.fuse_model(is_qat=True)
     assert sum("intrinsic" in type(module).__module__ for module in model.modules()) == 52
+
+
+WITHOUT_NUMBA = """
+import os, warnings, torch
+os.environ["NUMBA_DISABLE_JIT"] = "1"
+from fastreg import nn
+
+x = torch.randn(8, 3)
+with warnings.catch_warnings(record=True, action="always") as caught:
+    for _ in range(3):
+        torch.testing.assert_close(nn.BatchNorm1d(3)(x), torch.nn.BatchNorm1d(3)(x))
+        assert set(nn.Dropout()(torch.ones(99)).tolist()) == {0, 2}
+assert len(caught) == 1 and "NUMBA_DISABLE_JIT is set" in str(caught[0].message)
+"""
+
+
+def test_without_numba_torch_runs_after_one_warning():
+    finish(start("-c", WITHOUT_NUMBA))
