@@ -12,9 +12,11 @@ from fastreg.ops import route
 from fastreg.ops.attention import Settings, attend
 
 
-def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """Here a boolean is true where attention is barred."""
-    return mask if mask.is_floating_point() else torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
+def additive(mask: Any, dtype: torch.dtype) -> Any:
+    """A boolean mask, which in these layers is true where attention is barred, as floats. Anything else stays."""
+    if isinstance(mask, Tensor) and mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
+    return mask
 
 
 def _fits(mask: Any, *shapes: tuple[int, ...]) -> bool:
@@ -94,11 +96,11 @@ class MultiheadAttention(StandIn, torch.nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         q, k, v = self._project(query, key, value)
         causal = causal and padding is None and not need_weights  # it is only a hint about the mask
-        mask = None if causal or mask is None else _additive(mask, query.dtype)
+        mask = None if causal else additive(mask, query.dtype)
         if mask is not None and mask.dim() == 3:
             mask = mask.unflatten(0, (-1, self.num_heads))
         if padding is not None:
-            padding = _additive(padding, query.dtype)[..., None, None, :]
+            padding = additive(padding, query.dtype)[..., None, None, :]
             mask = padding if mask is None else mask + padding
         if mask is not None and mask.shape[-1] != k.shape[2]:
             mask = F.pad(mask, (0, k.shape[2] - mask.shape[-1]))

@@ -1,18 +1,24 @@
 """Torch's transformer layers, built from fastreg's."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastreg.fusion.layers import run_layers
-from fastreg.nn.capture import StandIn
+from fastreg import torch_internals as internals
+from fastreg.fusion.layers import _interception, run_layers
+from fastreg.nn import functional as F
+from fastreg.nn.capture import StandIn, renamed
 from fastreg.nn.dropout import Dropout
-from fastreg.nn.multihead import MultiheadAttention
-from fastreg.nn.standin import stock_class
-from fastreg.torch_internals import all_module_calls_are_watched
+from fastreg.nn.multihead import MultiheadAttention, additive
+from fastreg.nn.rownorm import LayerNorm
+from fastreg.nn.standin import is_stand_in, stock_class
+from fastreg.ops import route
+
+Branch = Callable[[Tensor], Tensor]
 
 _RELU, _GELU = torch.nn.ReLU(), torch.nn.GELU()
 
@@ -36,37 +42,124 @@ def _adopting(stock: Any) -> Any:
     return initialise
 
 
-def _hidden(layer: Any, x: Tensor) -> Tensor:
-    """The feed-forward block's wide activations, whose activation and dropout share a kernel."""
+def _fuses(layer: Module, x: Any) -> bool:
+    """Torch's forward has the fast path for inference, and calls the blocks that a subclass or a patch replaces."""
+    if not (layer.training and is_stand_in(type(layer)) and isinstance(x, Tensor) and not x.is_nested):
+        return False
+    patched = any(name.endswith("_block") for name in vars(layer))
+    return not (patched or route.requested == "torch" or route.captured())
+
+
+def _feed_forward(layer: Any, x: Tensor) -> Tensor:
+    """Without its last dropout. The activation and the first one share a kernel."""
     activation = layer.activation
-    if not all_module_calls_are_watched():  # or else a layer that the model lacks would be seen
+    if not internals.all_module_calls_are_watched():  # or else a layer that the model lacks would be seen
         activation = _RELU if activation is torch.nn.functional.relu else activation
         activation = _GELU if activation is torch.nn.functional.gelu else activation
     if isinstance(activation, Module):
-        return run_layers([layer.linear1, activation, layer.dropout], x)
-    return layer.dropout(activation(layer.linear1(x)))
+        return run_layers([layer.linear1, activation, layer.dropout, layer.linear2], x)
+    return layer.linear2(layer.dropout(activation(layer.linear1(x))))
+
+
+def _add_and_norm(branch: Tensor, x: Tensor, dropout: Any, norm: Any, returns_sum: bool) -> Any:
+    """The norm of `x + dropout(branch)`, in one kernel unless something would miss a call of either layer."""
+    plain = type(dropout) is Dropout and type(norm) is LayerNorm and not dropout.inplace
+    plain = plain and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
+    plain = plain and not (internals.all_module_calls_are_watched() or _interception(dropout) or _interception(norm))
+    # A hook that came or went before a recomputation would change what is saved.
+    if plain and (torch.compiler.is_dynamo_compiling() or not internals.saves_may_be_recomputed()):
+        return F.dropout_add_layer_norm(
+            branch, x, norm.weight, norm.bias, dropout.p, dropout.training, norm.eps, returns_sum
+        )
+    summed = x + dropout(branch.contiguous())  # the order in which the one kernel draws
+    return (norm(summed), summed) if returns_sum else norm(summed)
+
+
+def _residual_blocks(
+    x: Tensor, norm_first: bool, branches: list[Branch], dropouts: list[Module], norms: list[Module]
+) -> Tensor:
+    if not norm_first:
+        for branch, dropout, norm in zip(branches, dropouts, norms, strict=True):
+            x = _add_and_norm(branch(x), x, dropout, norm, False)
+        return x
+    normed = norms[0](x)
+    for branch, dropout, norm in zip(branches[:-1], dropouts[:-1], norms[1:], strict=True):
+        normed, x = _add_and_norm(branch(normed), x, dropout, norm, True)
+    return x + dropouts[-1](branches[-1](normed))
+
+
+def _attending(heads: Module, memory: Tensor | None, mask: Any, padding: Any, causal: bool) -> Branch:
+    """To the memory, or without one to the input itself."""
+
+    def branch(x: Tensor) -> Tensor:
+        source = x if memory is None else memory
+        return heads(x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False, is_causal=causal)[
+            0
+        ]
+
+    return branch
 
 
 class TransformerEncoderLayer(StandIn, torch.nn.TransformerEncoderLayer):
     """torch.nn.TransformerEncoderLayer on fastreg's kernels."""
 
     __init__ = _adopting(torch.nn.TransformerEncoderLayer)
+    _torch_forward = renamed(torch.nn.TransformerEncoderLayer.forward, "_torch_forward")
 
-    def _ff_block(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self.dropout2(self.linear2(_hidden(self, x)))
-        return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips a block only under this bare test
+            if _fuses(self, src):
+                masks = additive(src_mask, src.dtype), additive(src_key_padding_mask, src.dtype)  # as torch's does
+                attend = _attending(self.self_attn, None, *masks, is_causal)
+                branches = [attend, functools.partial(_feed_forward, self)]
+                return _residual_blocks(
+                    src, self.norm_first, branches, [self.dropout1, self.dropout2], [self.norm1, self.norm2]
+                )
+        return self._torch_forward(src, src_mask, src_key_padding_mask, is_causal)
 
 
 class TransformerDecoderLayer(StandIn, torch.nn.TransformerDecoderLayer):
     """torch.nn.TransformerDecoderLayer on fastreg's kernels."""
 
     __init__ = _adopting(torch.nn.TransformerDecoderLayer)
+    _torch_forward = renamed(torch.nn.TransformerDecoderLayer.forward, "_torch_forward")
 
-    def _ff_block(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self.dropout3(self.linear2(_hidden(self, x)))
-        return self.dropout3(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if _fuses(self, tgt) and memory is not None:
+                branches = [
+                    _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+                    _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+                    functools.partial(_feed_forward, self),
+                ]
+                dropouts, norms = [self.dropout1, self.dropout2, self.dropout3], [self.norm1, self.norm2, self.norm3]
+                return _residual_blocks(tgt, self.norm_first, branches, dropouts, norms)
+        return self._torch_forward(
+            tgt,
+            memory,
+            tgt_mask,
+            memory_mask,
+            tgt_key_padding_mask,
+            memory_key_padding_mask,
+            tgt_is_causal,
+            memory_is_causal,
+        )
 
 
 class Transformer(StandIn, torch.nn.Transformer):
@@ -75,6 +168,5 @@ class Transformer(StandIn, torch.nn.Transformer):
     __init__ = _adopting(torch.nn.Transformer)
 
 
-_OURS = {
-    stock_class(ours): ours for ours in (Dropout, MultiheadAttention, TransformerEncoderLayer, TransformerDecoderLayer)
-}
+_INNER = (Dropout, LayerNorm, MultiheadAttention, TransformerEncoderLayer, TransformerDecoderLayer)
+_OURS = {stock_class(ours): ours for ours in _INNER}

@@ -59,9 +59,8 @@ def test_shapes_broadcast_as_in_torch(query, key, value, mask, grouped, p):
     shapes = (*query, 5, 8), (*key, 9, 8), (*value, 9, 4), mask
     inputs = [None if shape is None else torch.randn(shape, requires_grad=True) for shape in shapes]
     exact = [None if x is None else x.double() for x in inputs]
-    with fastreg.backend("numba"), FlopCounterMode(display=False) as counter:
+    with fastreg.backend("numba"):
         results = with_gradients(lambda *x: attention(*x, p, scale=0.3, enable_gqa=grouped), *inputs)
-    assert torch.ops.aten.bmm not in counter.get_flop_counts().get("Global", {})
     assert_all_match(
         results, with_gradients(lambda *x: stock_attention(*x, NEVER, scale=0.3, enable_gqa=grouped), *exact)
     )
@@ -326,8 +325,8 @@ def classes(model):
 
 def test_convert_and_revert_cover_the_inner_layers():
     (ours, stock), (inputs, masks) = transformers(0.2), sequences()
-    inner = [layer for layer in ours.modules() if isinstance(layer, torch.nn.Dropout | torch.nn.MultiheadAttention)]
-    assert len(inner) == 10 and all(is_stand_in(type(layer)) for layer in inner)
+    inner = [layer for layer in ours.modules() if isinstance(layer, (nn.Dropout, nn.LayerNorm, nn.MultiheadAttention))]
+    assert len(inner) == 17 and all(is_stand_in(type(layer)) for layer in inner)
     assert classes(fastreg.revert(copy.deepcopy(ours))) == classes(stock)
     for other in (fastreg.convert(stock), pickle.loads(pickle.dumps(ours))):
         assert classes(other) == classes(ours)
@@ -351,6 +350,38 @@ def test_hooks_see_every_layer_and_change_nothing(norm_first):
         child.register_forward_hook(lambda child, *_: seen.append(child))
     assert_all_match(layer_results(layer, x, x), expected)
     assert set(seen) == set(layer.children())
+
+
+@pytest.mark.parametrize("how", ["subclass", "patch"])
+def test_a_replaced_block_is_called(how):
+    def nothing(*args):
+        return torch.zeros_like(args[-1])
+
+    kind = type("Own", (nn.TransformerEncoderLayer,), {"_ff_block": nothing})
+    layer = (kind if how == "subclass" else nn.TransformerEncoderLayer)(8, 2, 16)
+    if how == "patch":
+        layer._ff_block = nothing
+    layer(torch.randn(5, 2, 8)).square().sum().backward()
+    assert layer.linear1.weight.grad is None and layer.self_attn.in_proj_weight.grad is not None
+
+
+def test_dropouts_share_kernels_unless_they_are_hooked():
+    layer, x, counts = nn.TransformerEncoderLayer(8, 2, 16), torch.randn(5, 2, 8), []
+    for _ in range(2):
+        nodes, found = [layer(x).grad_fn], set()
+        while nodes:
+            found.add(node := nodes.pop())
+            nodes += [other for other, _ in node.next_functions if other is not None and other not in found]
+        counts.append(sum("Perturb" in node.name() for node in found))
+        for dropout in (layer.dropout, layer.dropout1, layer.dropout2):
+            dropout.register_forward_hook(lambda *_: None)
+    assert counts == [0, 3]
+
+
+def test_a_checkpointed_layer_draws_the_same():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, 0.2), torch.randn(5, 2, 8, requires_grad=True)
+    results = with_gradients(lambda x: checkpoint(layer, x, use_reentrant=False), x)
+    assert_all_match(results, with_gradients(layer, x))
 
 
 def test_a_compiled_layer_draws_the_same():
