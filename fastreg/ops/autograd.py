@@ -30,6 +30,8 @@ class Keeper:
     def keep(self, ctx: Any, inputs: tuple, outputs: tuple) -> None:
         values = (*inputs, *outputs)
         ctx.kept = (self.op, self.call, self.names, {name: values[index] for name, index in self._exact})
+        if self.op.results > 1:  # an unused result's gradient is None, not a tensor of zeros
+            ctx.set_materialize_grads(False)
         if self._saved:
             saved = [values[index] for index in self._saved]
             ctx.save_for_backward(*flat(saved) if self.op.listed else saved)

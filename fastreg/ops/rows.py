@@ -213,13 +213,6 @@ class RowsForward(_Direction):
         shape = (summed.size(-1),) if settings.normalized_shape is None else settings.normalized_shape
         return _torch_norm(rows, summed, shape, t.weight, t.bias), summed if settings.combines() else None
 
-    def run(self, call: Call, t: Any, inplace: bool = False) -> Any:
-        plan = self.plan(call, t)
-        y, summed = plan.run(t)
-        if not torch.compiler.is_dynamo_compiling() and not plan.reason and y.grad_fn is not None:
-            y.grad_fn.set_materialize_grads(False)  # the sum seldom has a gradient, and zeros would cost two passes
-        return y, summed
-
     def saves(self, call: Call) -> Sequence[str]:
         return "summed" if call.settings.combines() else "x", "weight", "bias", "seed", "stats"
 

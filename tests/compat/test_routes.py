@@ -134,3 +134,15 @@ def test_a_registered_op_inside_a_dual_level():
         y = nn.Dropout()(x)
         y.sum().backward()
     assert torch.equal(x.grad, y)
+
+
+def test_a_subclass_through_an_op_of_two_results():
+    class Tagged(torch.Tensor):
+        pass
+
+    x, found = torch.randn(4, 8, dtype=torch.float64, requires_grad=True), []
+    for given in (x, x.as_subclass(Tagged)):
+        torch.manual_seed(0)
+        y = nn.functional.dropout_add_layer_norm(given, x, None, None, 0.5)
+        found.append(torch.autograd.grad(y.sin().sum(), x)[0].tolist())
+    assert type(y) is Tagged and found[0] == found[1]
