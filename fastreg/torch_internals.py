@@ -162,6 +162,7 @@ _Strategy = _find("torch._C._dynamo.eval_frame:_FrameExecStrategy", False)
 _skip = _find("torch._C._dynamo.eval_frame:_FrameAction.SKIP", "lost")
 outside_graph = _find("torch:_disable_dynamo", False) or torch.compiler.disable  # the public one imports Dynamo at once
 pad = _find("torch._C._nn:pad")  # as Dynamo records F.pad
+log_usage = _find("torch._C:_log_api_usage_once")  # torchvision's ops leave it in Dynamo's graphs
 register_backend = _later("torch._dynamo:register_backend")
 
 

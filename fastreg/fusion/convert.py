@@ -1,11 +1,14 @@
-"""Makes an instance of a Sequential subclass fuse. Its class stays, for code that tests it with `is`."""
+"""Makes an instance of a Sequential subclass, or of timm's BatchNormAct2d, fuse.
+
+Its class stays, for code that tests it with `is`.
+"""
 
 import types
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Sequential
 
-from fastreg.fusion import layers
+from fastreg.fusion import layers, norm_act
 
 _REPLICATE = "_replicate_for_data_parallel"
 
@@ -27,13 +30,19 @@ def _rebind(layer: Module) -> Any:
     return vars(make_fusing(layer))[_REPLICATE]
 
 
+def can_fuse(layer: Module) -> bool:
+    kind = type(layer)
+    return (kind.forward is Sequential.forward or norm_act.is_norm_act(kind)) and "forward" not in vars(layer)
+
+
 def make_fusing(layer: Module) -> Module:
-    vars(layer).update({_REPLICATE: _Rebinder(layer), "forward": types.MethodType(layers.forward, layer)})
+    forward = layers.forward if isinstance(layer, Sequential) else norm_act.forward
+    vars(layer).update({_REPLICATE: _Rebinder(layer), "forward": types.MethodType(forward, layer)})
     return layer
 
 
 def is_fusing(layer: Module) -> bool:
-    return getattr(getattr(layer, "forward", None), "__func__", None) is layers.forward
+    return getattr(getattr(layer, "forward", None), "__func__", None) in (layers.forward, norm_act.forward)
 
 
 def make_plain(layer: Module) -> None:

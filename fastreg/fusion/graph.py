@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 
 from fastreg import torch_internals as internals
-from fastreg.fusion import matcher, nodes
-from fastreg.fusion.matcher import Add, Run
+from fastreg.fusion import drop_path, matcher, nodes
+from fastreg.fusion.matcher import Add, DropPath, Run
 from fastreg.fusion.nodes import Reading, calls, example
 from fastreg.ops.chain import run_chain
 from fastreg.ops.dropout import Noise, perturb
@@ -45,11 +45,12 @@ def _statistics_written(run: Run) -> set[int]:
 
 
 def _draws(run: Run) -> bool:
-    return any(isinstance(each, Noise) for each in run.steps)
+    return any(isinstance(each, Noise) or (isinstance(each, DropPath) and each.p) for each in run.steps)
 
 
 class _Finder:
     def __init__(self, graph: fx.Graph) -> None:
+        drop_path.free_allocations(graph)
         self.readings: dict[fx.Node, Reading] = {}
         for node in graph.nodes:
             reading = nodes.read(node)
@@ -91,13 +92,15 @@ class _Finder:
         )
 
     def _may_pass(self, match: _Match, node: fx.Node) -> bool:
+        ours = _memory([match.source, *match.run.state, match.run.residual, match.run.factors])
+        if drop_path.makes_factors(node):
+            return not (_draws(match.run) or ours & _memory(node.all_input_nodes))
         if not (self._is_understood(node) or nodes.has_no_effect(node)):
             return False
         other = self.readings[node].run if node in self.readings else matcher.PASS
         overwrites = other.inplace or calls(node, nodes.INPLACE_ADDS)
         if (overwrites and node not in self.fresh) or (_draws(other) and _draws(match.run)):
             return False
-        ours = _memory([match.source, *match.run.state, match.run.residual])
         theirs = _memory([*node.all_input_nodes, *other.state])
         return not (_statistics_written(match.run) & theirs or _statistics_written(other) & ours)
 
@@ -106,7 +109,9 @@ class _Finder:
         value = match.members[-1]
         if user in self.readings:
             source, run = self.readings[user]
-            return run if source is value and value not in (*run.state, run.residual) else ""
+            return run if source is value and value not in (*run.state, run.residual, run.factors) else ""
+        if any(isinstance(step, matcher.Norm) for step in match.run.steps) and (path := drop_path.read(value, user)):
+            return path
         if not calls(user, nodes.ADDS) or user.kwargs or len(user.args) != 2 or len(user.all_input_nodes) != 2:
             return ""
         second = user.args[1] is value
@@ -176,7 +181,7 @@ def _drop_unused_bookkeeping(graph: fx.Graph) -> None:
 
 def _call(match: _Match, finder: _Finder) -> tuple[Any, tuple, list[int]] | None:
     """The function and arguments that replace a match, and which arguments to insulate. None leaves it to torch."""
-    steps, inplace, state, residual = match.run
+    steps, inplace, state, residual, _ = match.run
     chain = matcher.chain_of(steps)
     assert chain is not None
     if chain.noise and len(steps) == 1:
@@ -201,6 +206,8 @@ def fuse(graph: fx.Graph) -> None:
         function, args, exposed = call
         with graph.inserting_before(last):
             args = tuple(graph.call_function(matcher.insulate, (a,)) if i in exposed else a for i, a in enumerate(args))
+            for path in (step for step in match.run.steps if isinstance(step, DropPath)):
+                args += 0, graph.call_function(drop_path.factors_for, (match.source, path.p, match.run.factors))
         # The last node is reused, since other matches refer to it.
         last.op, last.target, last.args, last.kwargs = "call_function", function, args, {}
         for node in reversed(earlier):

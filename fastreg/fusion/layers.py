@@ -23,7 +23,7 @@ Observer = Callable[[Sequence[nn.Module], Chain | None, str], None] | None
 _PRODUCERS = {nn.Conv2d, nn.Linear, nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 
 
-def _interception(layer: nn.Module) -> str | None:
+def interception(layer: nn.Module) -> str | None:
     """Why calling the layer may do more than its class's forward."""
     if internals.has_hooks(layer):
         return "it has hooks"
@@ -127,7 +127,7 @@ def run_layers(layers: Iterable[nn.Module], x: Any, observer: Observer = None) -
     private = False  # whether only this loop holds x
     for layer in layers:
         reader = table.reader(type(layer))
-        reason = _interception(layer) if reader is not None else None
+        reason = interception(layer) if reader is not None else None
         if reader is not None and reason is None:
             known.append(layer)
             readers.append(reader)
@@ -138,7 +138,7 @@ def run_layers(layers: Iterable[nn.Module], x: Any, observer: Observer = None) -
         if observer is not None and reason:
             observer([layer], None, reason)
         # Called from this frame: after a graph break, Dynamo would compile a helper anew for each layer, and give up.
-        private = type(layer) in _PRODUCERS and not _interception(layer)
+        private = type(layer) in _PRODUCERS and not interception(layer)
         x = layer(x)
     return _run_known(known, readers, x, private, observer) if known else x
 

@@ -24,6 +24,10 @@ class Norm(NamedTuple):
     eps: float
 
 
+class DropPath(NamedTuple):
+    p: float | None = None  # None if the model has drawn the factors itself
+
+
 class Add(NamedTuple):
     kind: str = "add"
 
@@ -34,23 +38,25 @@ class Pool(NamedTuple):
     ceil_mode: bool
 
 
-Step = Activation | Norm | Add | Noise | Pool
+Step = Activation | Norm | DropPath | Add | Noise | Pool
 
 
 def _place(step: Step, normed: bool) -> tuple[int, dict[str, Any]]:
     """The step's slot, and the fields of a Chain that describe it there."""
     if isinstance(step, Activation):
         if normed:
-            return 3, {"post": step.kind, "post_slope": step.slope}
+            return 4, {"post": step.kind, "post_slope": step.slope}
         return 0, {"pre": step.kind, "pre_slope": step.slope}
     if isinstance(step, Norm):
         return 1, {"norm": step.statistics, "momentum": step.momentum, "eps": step.eps}
+    if isinstance(step, DropPath):
+        return 2 if normed else -1, {"drop_path": True}
     if isinstance(step, Add):  # without a norm, backward would keep more than torch does
-        return 2 if normed else -1, {"residual": True}
+        return 3 if normed else -1, {"residual": True}
     if isinstance(step, Noise):
-        return 4, {"noise": step.kind, "amount": step.amount}
+        return 5, {"noise": step.kind, "amount": step.amount}
     if isinstance(step, Pool):
-        return 5, {"window": step.window, "padding": step.padding, "ceil_mode": step.ceil_mode}
+        return 6, {"window": step.window, "padding": step.padding, "ceil_mode": step.ceil_mode}
     raise TypeError(f"a chain has no step like {step!r}")
 
 
@@ -71,6 +77,7 @@ def steps_of(chain: Chain) -> tuple[Step, ...]:
     steps: tuple[Any, ...] = (
         chain.pre and Activation(chain.pre, chain.pre_slope),
         chain.norm and Norm(chain.norm, chain.momentum, chain.eps),
+        chain.drop_path and DropPath(),
         chain.residual and Add(),
         chain.post and Activation(chain.post, chain.post_slope),
         chain.noise and Noise(chain.noise, chain.amount),
@@ -86,6 +93,7 @@ class Run(NamedTuple):
     inplace: bool = False  # whether the first overwrites its input
     state: NormState = NO_NORM
     residual: Any = None
+    factors: Any = None  # drop path's, if they are drawn already
 
 
 PASS = Run(())
@@ -102,7 +110,9 @@ def join(head: Run, tail: Run) -> Run | None:
     if chain_of(head.steps + tail.steps) is None:
         return None
     state = tail.state if any(isinstance(step, Norm) for step in tail.steps) else head.state
-    return Run(head.steps + tail.steps, head.inplace, state, head.residual if tail.residual is None else tail.residual)
+    residual = head.residual if tail.residual is None else tail.residual
+    factors = head.factors if tail.factors is None else tail.factors
+    return Run(head.steps + tail.steps, head.inplace, state, residual, factors)
 
 
 def keeps_input(chain: Chain) -> bool:

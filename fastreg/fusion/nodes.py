@@ -29,6 +29,8 @@ _MAKERS = {
 }
 # So do these, except that the result may share the input's memory.
 _VIEWS = {operator.getitem, torch.flatten, "flatten", "view", "reshape", "permute", "transpose", "contiguous", "to"}
+_HARMLESS = {*_MAKERS, *_VIEWS, internals.log_usage}
+_SYMBOLIC = {torch.sym_float, torch.sym_sum}
 _QUERIES = {getattr, "size", "stride", "numel", "dim", "is_contiguous", "item"}
 
 
@@ -56,11 +58,11 @@ def is_bookkeeping(node: fx.Node) -> bool:
     """Whether the node only works out a size, a flag or a setting."""
     if getattr(node.target, "__module__", None) == "_operator":
         return all(isinstance(example(n), (*_SYMBOLS, bool, int, float, tuple)) for n in node.all_input_nodes)
-    return calls(node, {torch.sym_float}) or (calls(node, _QUERIES) and not isinstance(example(node), torch.Tensor))
+    return calls(node, _SYMBOLIC) or (calls(node, _QUERIES) and not isinstance(example(node), torch.Tensor))
 
 
 def has_no_effect(node: fx.Node) -> bool:
-    return node.op in ("placeholder", "get_attr") or calls(node, _MAKERS) or calls(node, _VIEWS) or is_bookkeeping(node)
+    return node.op in ("placeholder", "get_attr") or calls(node, _HARMLESS) or is_bookkeeping(node)
 
 
 def _constant(node: fx.Node) -> Any:
@@ -69,12 +71,12 @@ def _constant(node: fx.Node) -> Any:
     return guard_scalar(value) if isinstance(value, _SYMBOLS) and not has_free_unbacked_symbols(value) else node
 
 
-def _resolved(arguments: Any) -> Any:
+def resolved(arguments: Any) -> Any:
     return fx.map_arg(arguments, _constant)
 
 
 def _read_torch(node: fx.Node) -> Reading | str:
-    args, kwargs = list(_resolved(node.args)), dict(_resolved(node.kwargs))
+    args, kwargs = list(resolved(node.args)), dict(resolved(node.kwargs))
     source = args.pop(0) if args else kwargs.pop("input")
     try:
         run = table.FUNCTIONS[node.target](*args, **kwargs)
@@ -107,13 +109,13 @@ def _take_counter(norm: fx.Node) -> Any:
 
 def _read_ours(node: fx.Node) -> Reading | None:
     is_chain = node.target is chain_op.composite
-    call, t = (chain_op if is_chain else perturb_op).parse(_resolved(node.args))
+    call, t = (chain_op if is_chain else perturb_op).parse(resolved(node.args))
     if call.shape is not None:  # part of a backward pass, which has its seed
         return None
     if not is_chain:
         return Reading(t.x, Run((call.settings,), node.target is perturb_op.composite_in_place))
     state = NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
-    return Reading(t.x, Run(matcher.steps_of(call.settings.chain), False, state, t.residual))
+    return Reading(t.x, Run(matcher.steps_of(call.settings.chain), False, state, t.residual, t.factors))
 
 
 def read(node: fx.Node) -> Reading | str | None:

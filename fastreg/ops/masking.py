@@ -92,6 +92,13 @@ def drop_features(x: Tensor, axes: int, kind: str, p: float, inplace: bool = Fal
     return features_op(Noise(kind, p, axes), Noised(x), inplace)
 
 
+def path_factors(x: Tensor, p: float) -> Tensor:
+    """What `drop_features(x, 1, "dropout", p)` would multiply each sample by, in at least float32."""
+    noise, ones = Noise("dropout", p, 1), x.new_ones(x.shape[:1], dtype=torch.promote_types(x.dtype, torch.float32))
+    backend = features_op.plan(Call(noise, route.requested), Noised(x)).backend
+    return features_op.reference(Call(noise, backend), Noised(ones))
+
+
 class Blocks(NamedTuple):
     p: float
     block: int  # the side of a square, before it is shrunk to fit the maps

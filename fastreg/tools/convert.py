@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 
 from fastreg import nn
-from fastreg.fusion.convert import make_fusing, make_plain
+from fastreg.fusion.convert import can_fuse, make_fusing, make_plain
 from fastreg.nn.standin import is_stand_in, stock_class
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -23,12 +23,13 @@ def convert(model: Model) -> Model:
     """Put the model's dropout and norm layers on fastreg's kernels, and make its Sequentials fuse. In place.
 
     Modules, parameters, buffers, hooks and `state_dict` keys stay as they are, so an existing optimizer keeps working.
-    Subclasses of dropout and norms are left alone, as are Sequential subclasses with a forward of their own.
+    Subclasses of dropout and norms are left alone, except timm's BatchNormAct2d. So are Sequential subclasses with a
+    forward of their own.
     """
     for module in modules_of(model):
         if type(module) in _OURS:
             module.__class__ = _OURS[type(module)]
-        elif type(module).forward is torch.nn.Sequential.forward and "forward" not in vars(module):
+        elif can_fuse(module):
             make_fusing(module)
     return model
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
-from torch.nn import Identity, Module
+from torch.nn import Identity, Module, Sequential
 
 from fastreg import nn
-from fastreg.fusion import layers, matcher, table
+from fastreg.fusion import layers, matcher, norm_act, table
 from fastreg.fusion.convert import is_fusing
 from fastreg.ops import route
 from fastreg.ops.call import Call
@@ -61,17 +61,24 @@ class Explanation:
 
 def _steps(chain: Chain) -> tuple[str, ...]:
     norm, residual, pool = "batch_norm" * bool(chain.norm), "add" * chain.residual, "max_pool" * bool(chain.window)
-    return tuple(filter(None, (chain.pre, norm, residual, chain.post, chain.noise, pool)))
+    return tuple(
+        filter(None, (chain.pre, norm, "drop_path" * chain.drop_path, residual, chain.post, chain.noise, pool))
+    )
 
 
 def _route(
-    chain: Chain, x: Tensor, residual: Tensor | None = None, state: NormState = NO_NORM
+    chain: Chain,
+    x: Tensor,
+    residual: Tensor | None = None,
+    state: NormState = NO_NORM,
+    group: int = 0,
+    factors: Tensor | None = None,
 ) -> tuple[str, str | None]:
     """What does the arithmetic, and why if that is torch."""
     if chain == Chain(noise=chain.noise, amount=chain.amount):
         plan = perturb_op.plan(Call(Noise(chain.noise, chain.amount), route.requested), Noised(x))
     else:
-        plan = chain_op.plan(Call(Settings(chain), route.requested), Inputs(x, residual, *state))
+        plan = chain_op.plan(Call(Settings(chain, group), route.requested), Inputs(x, residual, *state, factors))
     return "torch" if plan.reason else plan.backend, plan.reason
 
 
@@ -90,7 +97,7 @@ class _LayerWatcher:
             vars(layer)["_call_impl"] = functools.partial(self.call, layer, layer._call_impl)
 
     def forward(self, layer: Any, input: Any) -> Any:
-        return layers.run_layers(layer, input, self.observe)
+        return (layers.run_layers if isinstance(layer, Sequential) else norm_act.run)(layer, input, self.observe)
 
     def observe(self, run: Sequence[Module], chain: Chain | None, detail: str) -> None:
         if chain is None:
@@ -102,7 +109,7 @@ class _LayerWatcher:
         return self.names.get(layer, type(layer).__name__)
 
     def call(self, layer: Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(layer, _KNOWN) and not isinstance(layer, Identity):
+        if isinstance(layer, _KNOWN) and not isinstance(layer, Identity) and layer not in self.fusing:
             self.entries.append(self.describe(layer, tree_leaves((args, kwargs))[0]))
         self.callers.append(layer)
         try:

@@ -27,7 +27,7 @@ WINNER_BLOCKED = 255  # stands instead if an activation is flat there: its gradi
 
 
 class Chain(NamedTuple):
-    """pre -> norm -> + residual -> post -> noise -> max pool. An empty or zero field leaves its step out."""
+    """pre -> norm -> drop path -> + residual -> post -> noise -> max pool. An empty or zero field omits its step."""
 
     pre: str = ""  # one of ACTIVATIONS
     norm: str = ""  # "batch" or "running": whose statistics normalise
@@ -36,6 +36,7 @@ class Chain(NamedTuple):
     noise: str = ""  # one of noise.MASKED or noise.GAUSSIAN, counted by position in x
     window: int = 0  # 2 or 3, square, over a 4-D x
     padding: int = 0  # 0, or 1 with a window of 3
+    drop_path: bool = False  # each sample is multiplied by its factor; only after a norm
     # Kernels are not specialised on the rest.
     ceil_mode: bool = False
     pre_slope: float = 0.0  # of "leaky_relu", or the alpha of "elu"
@@ -68,6 +69,7 @@ class Forward(NamedTuple):
     running_mean: Tensor | None  # read by a "running" norm; both updated, if given, by a "batch" norm
     running_var: Tensor | None
     batches: Tensor | None  # an int64 scalar that a "batch" norm increments, if given
+    factors: Tensor | None  # drop path's: one for each sample, in the dtype that steps compute in
     seed: Tensor | None
     y: Tensor  # written
     stats: Tensor | None  # written: float64 [2, C], the mean and the biased variance that normalised
@@ -82,6 +84,7 @@ class Backward(NamedTuple):
     residual: Tensor | None  # None without a `post` activation, whose slope is all that it affects
     weight: Tensor | None
     bias: Tensor | None
+    factors: Tensor | None
     seed: Tensor | None
     stats: Tensor | None
     winners: Tensor | None

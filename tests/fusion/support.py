@@ -18,6 +18,7 @@ def name_of(chain):
     steps = (
         chain.pre,
         chain.norm and "norm",
+        chain.drop_path and "path",
         chain.residual and "add",
         chain.post,
         chain.noise,

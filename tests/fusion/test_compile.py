@@ -75,6 +75,39 @@ def reference_cnn(m, x, r):
     return torch.max_pool2d(F.dropout(m.conv(y).relu(), 0.3), [2, 2])
 
 
+def factors(y, samples):
+    return y.new_empty((samples, 1, 1, 1)).bernoulli_(0.6).div_(0.6)
+
+
+@case("norm", "norm path add relu")
+def drop_path_as_timm_has_it(m, x, r):
+    y = m.bn(x)
+    y = y * factors(y, y.shape[0])
+    y += m.other(m.conv(r))
+    return y.relu_()
+
+
+@case("norm path add relu", "norm path add relu")
+def drop_path_of_ours_and_of_a_whole_batch(m, x, r):
+    y = (fastreg.nn.functional.drop_path(m.bn(x), 0.4) + r).relu()
+    y = m.other(y)
+    return (r + factors(y, 1) * y).relu()
+
+
+@case("norm", "norm", "norm")
+def products_that_are_not_drop_path(m, x, r):
+    return m.bn(x) * r[:, :1, :1, :1], m.bn(x) * r.detach()[:1, :, :1, :1], m.bn(x) * r.detach()[0, 0, 0, 0]
+
+
+@case("norm path", "norm path")
+def drop_path_keeps_its_turn_and_its_factors(m, x, r):
+    first, ones = fastreg.nn.functional.drop_path(m.bn(x), 0.4), factors(r, 2)
+    first, second = first + r, m.other(x) * ones
+    with torch.no_grad():
+        seen = ones.clone()
+    return first, second + r, seen
+
+
 @case("norm")
 def value_read_twice(m, x, r):
     y = m.bn(x)

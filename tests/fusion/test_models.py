@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ def images():
         (resnet, {"norm": 8}, {"norm relu pool": 1, "norm relu": 3, "norm add relu": 3, "norm": 1}),
         (mobilenet, {"norm relu6": 7, "norm": 3}, {"norm relu6": 7, "norm add": 2, "norm": 1}),
         (densenet, {"norm relu pool": 1, "norm relu": 1, "norm": 9}, {"norm relu pool": 1, "norm relu": 10}),
-        (efficientnet, {}, {"norm relu6": 7, "norm add": 2, "norm": 1}),
+        (efficientnet, {"norm relu6": 7, "norm": 3}, {"norm relu6": 7, "norm add": 2, "norm": 1}),
     ],
 )
 def test_converted_and_compiled_models_match_stock(build, converted, chains, launched):
@@ -60,6 +61,69 @@ def test_converted_and_compiled_models_match_stock(build, converted, chains, lau
             each.drop_rate = 0
     assert_like_stock(model, x, stock=stock, tolerance=1e-8)
     assert collections.Counter(launched) == converted
+
+
+def timm_resnet():
+    model = timm.models.ResNet(timm.models.resnet.BasicBlock, (1, 2), 4, channels=(8, 16), drop_path_rate=0.5)
+    model.layer3 = model.layer4 = torch.nn.Identity()
+    return model
+
+
+def torchvision_efficientnet():
+    return models.EfficientNet([models.efficientnet.MBConvConfig(1, 3, 1, 8, 8, 3)], 0, 0.9, 4, last_channel=8)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("build", "chain", "count"),
+    [(timm_resnet, "norm path add relu", 2), (torchvision_efficientnet, "norm path add", 2)],
+)
+def test_drop_path_is_fused_and_keeps_the_models_own_decisions(build, chain, count, dynamic, matched):
+    model = scramble(build())
+    assert_like_stock(model, images(), forward=compiled(model, dynamic=dynamic))
+    assert matched.count(chain) == count
+
+
+def norm_act(**options):
+    return scramble(timm.layers.BatchNormAct2d(3, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "chain"),
+    [
+        ({}, "norm relu"),
+        ({"momentum": None, "affine": False}, "norm relu"),
+        ({"track_running_stats": False}, "norm relu"),
+        ({"apply_act": False}, "norm"),
+        ({"act_layer": torch.nn.Softplus, "inplace": None}, "norm"),
+        ({"drop_layer": torch.nn.Softsign}, "norm"),
+    ],
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_timms_norm_with_its_activation(options, chain, training, matched):
+    stock = norm_act(**options).train(training)
+    layer = fastreg.convert(copy.deepcopy(stock))
+    assert type(layer) is type(stock)
+    assert_like_stock(torch.jit.script(copy.deepcopy(layer)), maps(), stock=copy.deepcopy(stock))
+    assert_like_stock(pickle.loads(pickle.dumps(layer)), maps(), stock=copy.deepcopy(stock))
+    assert matched == [chain]
+    assert vars(fastreg.revert(layer)).keys() == vars(stock).keys()
+
+
+def test_timms_norm_under_hooks_compilers_and_timms_helpers(matched):
+    model, x, seen = fastreg.convert(torch.nn.Sequential(norm_act())), maps(), []
+    assert [entry.steps for entry in fastreg.explain(model, x).entries] == [("batch_norm", "relu")]
+    matched.clear()
+    assert_like_stock(model, x, forward=compiled(model))
+    with model[0].act.register_forward_hook(lambda *args: seen.append(args)):
+        model(x)
+    assert (matched, len(seen)) == (["norm relu", "norm"], 1)
+    with pytest.raises(AssertionError, match="expected 4D input"):
+        model(x[0])
+    expected = model.eval()(x)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
+    torch.testing.assert_close(timm.layers.convert_sync_batchnorm(copy.deepcopy(model))(x), expected)
+    torch.testing.assert_close(timm.layers.freeze_batch_norm_2d(model)(x), expected)
 
 
 def test_converting_first_loses_no_fusion(launched):

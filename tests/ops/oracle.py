@@ -48,9 +48,13 @@ def check_chain(chain, x, residual=None, state=None, grad=None):
     if chain.residual and residual is None:
         residual = torch.randn_like(x).requires_grad_()
     actual, expected = [x, residual, *state], [exact(t) for t in (x, residual, *state)]
-    wanted = reference.run(chain, *expected[:2], NormState(*expected[2:]), unfused_noise(x))
+    factors = None
+    if chain.drop_path:  # all different, so that none can stand in for its neighbour
+        factors = (torch.rand(len(x)) + 0.5) * (torch.arange(len(x)) % 3 != 1)
+        factors = factors.to(x.device, torch.promote_types(x.dtype, torch.float32))
+    wanted = reference.run(chain, *expected[:2], NormState(*expected[2:]), unfused_noise(x), factors=factors)
     torch.manual_seed(SEED)
-    y = run_chain(chain, x, residual, state)
+    y = run_chain(chain, x, residual, state, factors=factors)
     assert y.dtype == x.dtype
     assert_matches(y, wanted)
     for ours, theirs in zip(actual[4:], expected[4:], strict=True):

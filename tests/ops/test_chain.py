@@ -29,7 +29,8 @@ def chains(draw):
     window, padding = draw(st.sampled_from([(0, 0), (2, 0), (3, 0), (3, 1)]))
     return Chain(
         pre=draw(activations),
-        norm=draw(st.sampled_from(["running", "batch", ""])),
+        norm=(norm := draw(st.sampled_from(["running", "batch", ""]))),
+        drop_path=bool(norm) and draw(st.booleans()),
         residual=draw(st.booleans()),
         post=draw(activations),
         noise=draw(st.sampled_from(["", *MASKED, *GAUSSIAN])),
@@ -66,6 +67,19 @@ def test_random_chains(device, chain, shape, layout):
 def test_every_step_in_each_dtype(device, dtype, layout):
     chain = Chain("leaky_relu", "batch", True, "relu", "dropout", 2, ceil_mode=True, pre_slope=0.1, amount=0.3)
     check_chain(chain, maps((3, 5, 7, 7), layout, device, dtype))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=8)
+@given(shape=st.tuples(st.integers(2, 40), st.sampled_from([1, 3, 16]), st.integers(1, 9), st.sampled_from([2, 3, 11])))
+def test_drop_path_where_vectors_straddle_samples(device, layout, shape):
+    torch.manual_seed(0)
+    check_chain(COMMON["residual"]._replace(drop_path=True), maps(shape, layout, device))
+
+
+def test_drop_path_under_a_pool_whose_vectors_hang_over_both_ends(device):
+    chain = Chain(norm="running", drop_path=True, window=3, padding=1)
+    check_chain(chain, maps((5, 1, 3, 17), LAYOUTS[0], device, torch.bfloat16))
 
 
 def test_parameters_in_half_precision(device):

@@ -114,8 +114,8 @@ OPS = NOISE | NORMS | ACTIVATIONS | POOLS | PRODUCTS | IMAGES
 ADD = "add"  # adds the value that followed the last pool or add, or else the input
 
 # Each slot is filled with this chance. The order is a chain's, so that many programs fuse.
-SLOTS = [(PRODUCTS, 0.4), (ACTIVATIONS, 0.25), (NORMS, 0.55), ([ADD], 0.25), (ACTIVATIONS, 0.5), (NOISE, 0.8)]
-SLOTS += [(POOLS, 0.4), (NOISE, 0.15)]
+SLOTS = [(PRODUCTS, 0.4), (ACTIVATIONS, 0.25), (NORMS, 0.55), (["drop path"], 0.1), ([ADD], 0.25)]
+SLOTS += [(ACTIVATIONS, 0.5), (NOISE, 0.8), (POOLS, 0.4), (NOISE, 0.15)]
 
 # Sizes at which an implementation is tempted to change its route.
 SMALL_BYTES, LARGE_BYTES = (4 << 10, 8 << 10, 32 << 10, 64 << 10), (1 << 20, 2 << 20, 3 << 20, 8 << 20)

@@ -23,6 +23,7 @@ STACKS = [
     ("conv", "norm", "relu_", "pool"),
     ("conv", "relu", "dropout", "pool"),
     ("norm in eval", "channel dropout"),
+    ("norm", "drop path", "add", "relu"),
     ("geometry",),
     ("colour",),
     ("mixup",),
@@ -50,6 +51,10 @@ KNOWN_HARD = {
     "a hook removed before backward": (
         BLOCK,
         Way(checkpoint="non-reentrant", context="hook on the second layer", around="forward"),
+    ),
+    "drop path fused in forward and recomputed": (
+        Program(("norm", "drop path", "add", "relu"), (9, 3, 4, 4), more=2),
+        Way("fastreg", checkpoint="non-reentrant"),
     ),
     "channels of 8 MiB": (Program(("channel dropout",), (33, 16, 64, 64)), Way(subclass=True)),
 }

@@ -1,4 +1,4 @@
-"""The fused chain: activation -> batch norm -> + residual -> activation -> dropout or noise -> max pool."""
+"""The fused chain: activation -> norm -> drop path -> + residual -> activation -> dropout or noise -> max pool."""
 
 import functools
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     batches: Tensor | None = None
+    factors: Tensor | None = None  # drop path's, one for each sample
     seed: Tensor | None = None
 
 
@@ -62,6 +63,11 @@ def _vector(call: Call, dtype: torch.dtype, *vectors: Tensor | None) -> Spec | N
     return Spec((call.shape or ())[1:2], first if first == torch.float32 and dtype.itemsize == 2 else dtype)
 
 
+def _factors(call: Call, dtype: torch.dtype) -> Spec | None:
+    wide = torch.promote_types(dtype, torch.float32)
+    return Spec((call.shape or ())[:1], wide) if call.settings.chain.drop_path else None
+
+
 def _stats(call: Call) -> Spec | None:
     return Spec((2, *(call.shape or ())[1:2]), torch.float64) if call.settings.chain.norm else None
 
@@ -79,6 +85,8 @@ class _Direction(Op):
             return "the input is neither contiguous nor channels last"
         if chain.norm not in ("", "batch", "running") or (chain.window and (chain.window, chain.padding) not in POOLS):
             return "the chain has a step that no kernel has"
+        if chain.drop_path and not chain.norm:
+            return "drop path is fused only after a norm"
         if chain.window and (len(shape) != 4 or chain.pooled(shape[2]) < 1 or chain.pooled(shape[3]) < 1):
             return "the input is not a batch of maps that the pool fits"
         return None
@@ -102,6 +110,7 @@ class ChainBackward(_Direction):
             "residual": call.like(dtype),
             "weight": if_given(t.weight, vector),
             "bias": if_given(t.bias, vector),
+            "factors": _factors(call, dtype),
             "seed": SEED if chain.noise else None,
             "stats": _stats(call),
             "winners": _output(call, torch.uint8) if chain.window else None,
@@ -139,6 +148,8 @@ class ChainForward(_Direction):
             return reason
         if any(vector is not None and vector.requires_grad for vector in (t.running_mean, t.running_var)):
             return "the running statistics require gradients"
+        if t.factors is not None and t.factors.requires_grad:
+            return "drop path's factors require gradients"
         if (
             chain.norm == "batch"
             and not group
@@ -153,7 +164,8 @@ class ChainForward(_Direction):
         running = vector if chain.norm == "running" else if_given(t.running_mean, vector)
         counter = if_given(t.batches, Spec((), torch.int64)) if chain.norm else None
         affine = if_given(t.weight, vector), if_given(t.bias, vector)
-        return like, like if chain.residual else None, *affine, running, running, counter, SEED if chain.noise else None
+        random = _factors(call, t.x.dtype), SEED if chain.noise else None
+        return like, like if chain.residual else None, *affine, running, running, counter, *random
 
     def outputs(self, call: Call, t: Inputs) -> Any:
         winners = _output(call, torch.uint8) if call.settings.chain.window and call.wanted else None
@@ -173,20 +185,20 @@ class ChainForward(_Direction):
         """Step by step. The noise, and a norm among other steps, go to their own ops."""
         (chain, group), state = call.settings, NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
         normalise = functools.partial(sync.normalise, group) if group else reference.normalise
+        run = functools.partial(reference.run, chain, t.x, t.residual, state, factors=t.factors)
         if call.backend == "torch":
-            return reference.run(chain, t.x, t.residual, state, normalise=normalise)
+            return run(normalise=normalise)
         alone = Chain(norm=chain.norm, momentum=chain.momentum, eps=chain.eps)
         if chain != alone and not route.is_traced(t.x) and t.x.numel():
-            return reference.run(
-                chain, t.x, t.residual, state, perturb, lambda _, x, s: run_chain(alone, x, None, s, group)
-            )
-        return reference.run(chain, t.x, t.residual, state, perturb, normalise)
+            return run(perturb, lambda _, x, s: run_chain(alone, x, None, s, group))
+        return run(perturb, normalise)
 
     def saves(self, call: Call) -> Sequence[str]:
         chain = call.settings.chain
         if chain.winners_suffice():
             return ("winners",)
-        return "x", "weight", "bias", "seed", "stats", "winners", *["residual"] * bool(chain.residual and chain.post)
+        residual = ["residual"] * bool(chain.residual and chain.post)
+        return "x", "weight", "bias", "factors", "seed", "stats", "winners", *residual
 
     def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Inputs:
         return Inputs(*backward_op.run(call, Saved(grad_y, **saved)))
@@ -196,7 +208,12 @@ chain_op, backward_op = ChainForward(), ChainBackward()
 
 
 def run_chain(
-    chain: Chain, x: Tensor, residual: Tensor | None = None, state: NormState = NO_NORM, group: int = 0
+    chain: Chain,
+    x: Tensor,
+    residual: Tensor | None = None,
+    state: NormState = NO_NORM,
+    group: int = 0,
+    factors: Tensor | None = None,
 ) -> Tensor:
     """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
-    return chain_op(Settings(chain, group), Inputs(x, residual, *state))
+    return chain_op(Settings(chain, group), Inputs(x, residual, *state, factors))

@@ -21,6 +21,7 @@ class Saved(NamedTuple):
     residual: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
+    factors: Tensor | None = None
     seed: Tensor | None = None
     stats: Tensor | None = None
     winners: Tensor | None = None
@@ -65,7 +66,8 @@ def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
             dtype = next((t.dtype for t in (weight, bias) if t is not None), torch.promote_types(x.dtype, torch.float))
             state = reference.NormState(weight, bias, *saved.stats.to(dtype))
         normalise = reference.normalise if exchange is None else joined
-        y = reference.run(chain._replace(noise="", window=0), x, residual, state, normalise=normalise)
+        steps = chain._replace(noise="", window=0)
+        y = reference.run(steps, x, residual, state, normalise=normalise, factors=saved.factors)
     tracked = [t for t in inputs if t is not None and t.requires_grad]
     found = iter(torch.autograd.grad(y, tracked, grad, create_graph=create_graph) if tracked else ())
     grads = [next(found) if t is not None and t.requires_grad else None for t in inputs]

@@ -47,10 +47,13 @@ def run(
     state: NormState = NO_NORM,
     perturb: Callable[[Tensor, str, float], Tensor] = torch_noise,
     normalise: Callable[[Chain, Tensor, NormState], Tensor] = normalise,
+    factors: Tensor | None = None,
 ) -> Tensor:
     y = activate(x, chain.pre, chain.pre_slope)
     if chain.norm:
         y = normalise(chain, y, state)
+    if factors is not None:
+        y = (y * factors.view(-1, *[1] * (y.dim() - 1))).to(y.dtype)
     if residual is not None:
         y = y + residual
     y = activate(y, chain.post, chain.post_slope)

@@ -30,11 +30,11 @@ def _is_full(mask: Value) -> Value:
     return mask.view(ir.IntType(mask.lanes)) == -1
 
 
-def _branch(condition: Value, usual: Callable[[], Any], other: Callable[[], Any]) -> Any:
+def branch(condition: Value, usual: Callable[[], Any], other: Callable[[], Any]) -> Any:
     builder, outcomes = simd.builder, []
     with builder.if_else(condition.ir, likely=True) as branches:
-        for branch, access in zip(branches, (usual, other), strict=True):
-            with branch:
+        for block, access in zip(branches, (usual, other), strict=True):
+            with block:
                 outcomes.append((access(), builder.block))
     if isinstance(outcomes[0][0].type, ir.VoidType):
         return None
@@ -46,7 +46,7 @@ def _branch(condition: Value, usual: Callable[[], Any], other: Callable[[], Any]
 
 def _branch_on_full(mask: Value, full: Callable[[], Any], partial: Callable[[], Any]) -> Any:
     """Masked accesses are slow without AVX-512, so take the plain one when no lane is masked."""
-    return partial() if target.HAS_MASKS else _branch(_is_full(mask), full, partial)
+    return partial() if target.HAS_MASKS else branch(_is_full(mask), full, partial)
 
 
 class Buffer:
@@ -105,7 +105,7 @@ class Buffer:
         # AVX2 would load narrow lanes one by one. A vector within the page of a lane that is wanted cannot fault.
         offset = Value(simd.builder.ptrtoint(pointer, I64)) & (_PAGE_BYTES - 1)
         safe = (offset <= _PAGE_BYTES - kind.count * self.dtype.itemsize) & (mask.view(ir.IntType(kind.count)) != 0)
-        return self._decode(_branch(safe, lambda: simd.builder.select(mask.ir, plain(), kind(None)), masked))
+        return self._decode(branch(safe, lambda: simd.builder.select(mask.ir, plain(), kind(None)), masked))
 
     def store(self, index: Any, value: Value, mask: Value | None = None) -> None:
         self._store_encoded(index, self._encode(value), mask)

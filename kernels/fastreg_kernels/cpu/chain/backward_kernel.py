@@ -19,15 +19,19 @@ from fastreg_kernels.steps.perturbations import perturbation
 Vector = tuple[Value, Value | None, Value]  # position, mask, gradient
 
 
+def _through_drop_path(values: Trace, grad: Value) -> Value:
+    return grad if values.factors is None else grad * values.factors
+
+
 def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector, in_runs: bool) -> Value:
-    """Back through the noise and the second activation, which also gives the residual's gradient."""
+    """Back through the noise and the second activation, which gives the residual's gradient, and drop path."""
     position, mask, grad = vector
     if kind := perturbation(chain.noise).linear_part:
         grad = perturbed(kind, a.terms, grad, random_at(chain, a, position))
     grad = differentiate(chain.post, a.numbers.post_slope, values.before_post, grad)
     if a.grad_residual is not None:
         write(a, a.grad_residual, in_runs, position, mask, grad)
-    return grad
+    return _through_drop_path(values, grad)
 
 
 def _to_input(chain: Chain, a: Any, k: Coefficients, values: Trace, grad: Value) -> Value:
@@ -83,7 +87,8 @@ def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, res
 
     def resume(a: Any, k: Coefficients, position: Value, mask: Value | None) -> None:
         values = trace(chain, a, k, position, mask, with_residual=False)
-        write(a, a.out, True, position, mask, _to_input(chain, a, k, values, read(a, a.grad_residual, position, mask)))
+        grad = _through_drop_path(values, read(a, a.grad_residual, position, mask))
+        write(a, a.out, True, position, mask, _to_input(chain, a, k, values, grad))
 
     if not summing:
         return assemble(

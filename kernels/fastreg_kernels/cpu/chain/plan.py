@@ -45,8 +45,8 @@ class Plan(NamedTuple):
     ahead: int  # the distance to prefetch at
     streams_runs: int  # whether to write past the caches, which saves reading each line first
     streams_strips: int  # the same out of order, where each vector has to fill its lines
-    # Only for a pool:
     batch: int
+    # Only for a pool:
     height: int
     width: int
     out_height: int

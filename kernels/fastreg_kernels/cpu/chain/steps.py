@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from fastreg_kernels.chain import Chain
-from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.buffer import Buffer, branch
 from fastreg_kernels.cpu.chain.walks import Coefficients
 from fastreg_kernels.cpu.dropout import kept_at
 from fastreg_kernels.cpu.formulas import activate, normalised
 from fastreg_kernels.cpu.philox import normals_at
-from fastreg_kernels.cpu.simd import Value
+from fastreg_kernels.cpu.simd import F64, I32, I64, LANES, Value, iota, minimum, splat
 from fastreg_kernels.noise import MASKED
 
 
@@ -17,6 +17,7 @@ class Trace(NamedTuple):
 
     x: Value
     centred: Value
+    factors: Value | None
     before_post: Value
     before_noise: Value
 
@@ -32,6 +33,20 @@ def write(a: Any, output: Buffer, in_runs: bool, position: Value, mask: Value | 
     output.write(position, value, a.plan.streams_runs if in_runs else a.plan.streams_strips, mask)
 
 
+def path_factors(a: Any, position: Value) -> Value:
+    """The factor of each lane's sample. Element i is in sample floor((i + 1/2) / size), which needs no division."""
+    size, last = a.plan.size // a.plan.batch, a.plan.batch - 1
+    middle, inverse = position.to(F64) + 0.5, 1 / size.to(F64)
+    first = minimum((middle * inverse).to(I64), last)
+
+    def straddling() -> Any:
+        later = minimum((iota(element=F64) + middle) * inverse, last) - first
+        return (a.factors + first).gather(later.to(I32)).ir
+
+    within = position + LANES <= (first + 1) * size
+    return Value(branch(within, lambda: splat(a.factors[first], a.factors.element).ir, straddling))
+
+
 def trace(
     chain: Chain, a: Any, k: Coefficients, position: Value, mask: Value | None, with_residual: bool = True
 ) -> Trace:
@@ -40,9 +55,12 @@ def trace(
     if chain.norm:
         centred -= k.centre
         y = normalised(centred, k.scale, k.shift)
+    factors = path_factors(a, position) if chain.drop_path else None
+    if factors is not None:
+        y *= factors
     if with_residual and a.residual is not None:
         y += read(a, a.residual, position, mask)
-    return Trace(x, centred, y, activate(chain.post, a.numbers.post_slope, y))
+    return Trace(x, centred, factors, y, activate(chain.post, a.numbers.post_slope, y))
 
 
 def random_at(chain: Chain, a: Any, position: Value) -> Value:

@@ -37,7 +37,7 @@ def _call(chain: Chain, inputs: int, merges: bool, backward: bool) -> _Call:
         formulas.activation(chain.post),
         formulas.perturbation(kind),
     )
-    constants = Steps(*rows, chain.window, chain.padding, chain.winners_suffice())
+    constants = Steps(*rows, chain.window, chain.padding, chain.drop_path, chain.winners_suffice())
     pool = Chain(window=chain.window, padding=chain.padding, ceil_mode=chain.ceil_mode) if chain.window else None
     numbers = (chain.pre_slope, chain.post_slope, chain.eps, *noise.terms(chain.noise, chain.amount))
     heavy = (activation(chain.pre).heavy or activation(chain.post).heavy) + (kind != "")
@@ -72,7 +72,7 @@ def _forward(chain: Chain, tensors: Forward, exchange: Exchange | None) -> None:
     constants, work, numbers = _call(chain, 1 + chain.residual, table is not None, False)
     tile, sizes, programs, options, _ = _plan(x, work)
     pointers = (*tensors[:6], tensors.batches if chain.momentum is None else None, *tensors[7:], table)
-    scalars = (*sizes, *numbers, terms, chain.momentum or 0.0)
+    scalars = (*sizes, *numbers, sizes.total // len(x), terms, chain.momentum or 0.0)
     fastreg_forward(programs, pointers, scalars, *options, STEPS=constants, TILE=tile)
 
 
@@ -84,7 +84,7 @@ def _launch_backward(
     constants, work, numbers = _call(chain, inputs, reduce or sums is not None, True)
     tile, sizes, programs, options, terms = _plan(like, work)
     partials = _table(like, terms) if reduce else None
-    scalars = (*sizes, *numbers, 0 if sums is None else sums.shape[0], share)
+    scalars = (*sizes, *numbers, sizes.total // len(like), 0 if sums is None else sums.shape[0], share)
     fastreg_backward(programs, (*tensors, partials, sums), scalars, *options, STEPS=constants, TILE=tile)
     return partials
 
@@ -106,9 +106,9 @@ def _stored_exactly(chain: Chain, dtype: torch.dtype) -> bool:
 
 
 def _backward(chain: Chain, tensors: Backward, exchange: Exchange | None) -> None:
-    grad_x, grad_residual, grad_weight, grad_bias = tensors[8:]
+    grad_x, grad_residual, grad_weight, grad_bias = tensors[9:]
     assert grad_x is not None
-    inputs, parameters = tensors[:8], grad_weight is not None or grad_bias is not None
+    inputs, parameters = tensors[:9], grad_weight is not None or grad_bias is not None
     if chain.norm != "batch":
         sums = _launch_backward(chain, grad_x, (*inputs, grad_x, grad_residual, None, None), parameters)
         if sums is not None:
@@ -123,9 +123,9 @@ def _backward(chain: Chain, tensors: Backward, exchange: Exchange | None) -> Non
             _parameter_gradients(chain, tensors, sums)
         sums, share, grad_weight, grad_bias = exchange.means(sums.sum(0)).contiguous()[None], 1.0, None, None
     if grad_residual is not None and _stored_exactly(chain, grad_x.dtype):
-        # That is the gradient of the norm's output too: one read in place of grad_y and the residual.
-        chain = Chain(chain.pre, chain.norm, pre_slope=chain.pre_slope, eps=chain.eps)
-        inputs = (grad_residual, tensors.x, None, tensors.weight, None, None, tensors.stats, None)
+        # That is the gradient of the branch too: one read in place of grad_y and the residual.
+        chain = Chain(chain.pre, chain.norm, drop_path=chain.drop_path, pre_slope=chain.pre_slope, eps=chain.eps)
+        inputs = (grad_residual, tensors.x, None, tensors.weight, None, tensors.factors, None, tensors.stats, None)
     _launch_backward(chain, grad_x, (*inputs, grad_x, None, grad_weight, grad_bias), False, sums, share)
 
 

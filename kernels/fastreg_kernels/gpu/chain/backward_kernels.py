@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fastreg_kernels.gpu.chain.norm import affine_map, inverse_deviation, merge_partials, store_vector, write_partials
 from fastreg_kernels.gpu.chain.pool import find_cells, unpool
-from fastreg_kernels.gpu.chain.steps import Numbers, recompute
+from fastreg_kernels.gpu.chain.steps import Numbers, path_dropped, recompute
 from fastreg_kernels.gpu.chain.tiles import (
     find_place,
     indexed,
@@ -41,6 +41,7 @@ def fastreg_backward(
     residual: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    factors: tl.tensor,
     seed: tl.tensor,
     stats: tl.tensor,
     winners: tl.tensor,
@@ -69,6 +70,7 @@ def fastreg_backward(
     threshold: tl.int64,
     kept_shift: tl.float64,
     dropped_shift: tl.float64,
+    sample_size: tl.int64,
     terms: tl.int32,
     share: tl.float64,
     STEPS: tl.constexpr,
@@ -87,7 +89,8 @@ def fastreg_backward(
         inverse = inverse_deviation(tl.load(stats + sizes.channels + channel), scalar(eps, grad_y))
         affine = affine_map(mean, inverse, weight, bias, channel, TILE)
     noise = load_noise(seed, grad_y, scale, threshold, kept_shift, dropped_shift)
-    numbers = Numbers(scalar(pre_slope, grad_y), affine, scalar(post_slope, grad_y), noise)
+    path = 0 if factors is None else (factors, sample_size)
+    numbers = Numbers(scalar(pre_slope, grad_y), affine, path, scalar(post_slope, grad_y), noise)
     if sums is not None:
         total_g, total_gx = merge_partials(sums, terms, channel, sizes.channels, TILE.terms)
         store_vector(grad_weight, channel, total_gx * inverse, leads(place))
@@ -113,6 +116,8 @@ def fastreg_backward(
             grad = STEPS.post.gradient(summed, numbers.post_slope, grad)
             if grad_residual is not None:
                 write(grad_residual, site, grad, TILE)
+            if STEPS.drop_path:
+                grad = path_dropped(grad, site, numbers, TILE)
             if partials is not None:
                 # Outside a tile the gradient is already zero, unless it is a neighbour's or the derivative is NaN.
                 if TILE.grain != TILE.vector or STEPS.post.overflows:

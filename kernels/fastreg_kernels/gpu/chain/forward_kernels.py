@@ -125,6 +125,7 @@ def fastreg_forward(
     running_mean: tl.tensor,
     running_var: tl.tensor,
     batches: tl.tensor,
+    factors: tl.tensor,
     seed: tl.tensor,
     y: tl.tensor,
     stats: tl.tensor,
@@ -149,6 +150,7 @@ def fastreg_forward(
     threshold: tl.int64,
     kept_shift: tl.float64,
     dropped_shift: tl.float64,
+    sample_size: tl.int64,
     terms: tl.int32,
     momentum: tl.float64,
     STEPS: tl.constexpr,
@@ -180,7 +182,8 @@ def fastreg_forward(
         tl.store(stats + sizes.channels + channel, variance, leads(place))
         affine = affine_map(mean, inverse_deviation(variance, scalar(eps, x)), weight, bias, channel, TILE)
     noise = load_noise(seed, x, scale, threshold, kept_shift, dropped_shift)
-    numbers = Numbers(scalar(pre_slope, x), affine, scalar(post_slope, x), noise)
+    path = 0 if factors is None else (factors, sample_size)
+    numbers = Numbers(scalar(pre_slope, x), affine, path, scalar(post_slope, x), noise)
 
     step = place.steps * 0
     while step < place.steps:

@@ -8,7 +8,7 @@ from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.chain.tiles import Site, read
 from fastreg_kernels.gpu.dropout import Noise
 from fastreg_kernels.gpu.formulas import normalised
-from fastreg_kernels.gpu.launch import device_function
+from fastreg_kernels.gpu.launch import device_function, laid_out_like, multiple, quotient
 
 
 class Steps(NamedTuple):
@@ -20,6 +20,7 @@ class Steps(NamedTuple):
     noise: tl.constexpr
     window: int
     padding: int
+    drop_path: bool
     winners_suffice: bool
 
 
@@ -28,8 +29,17 @@ class Numbers(NamedTuple):
 
     pre_slope: tl.tensor
     affine: Any  # an Affine, or 0 without a norm
+    path: Any  # drop path's factors and the elements of a sample, or 0 without it
     post_slope: tl.tensor
     noise: Noise
+
+
+@device_function
+def path_dropped(values: tl.tensor, site: Site, numbers: Numbers, TILE: tl.constexpr) -> tl.tensor:
+    """Drop path, which is its own transpose."""
+    factors, size = numbers.path
+    sample = quotient(site.offsets, multiple(size.to(site.offsets.dtype), TILE.grain))
+    return values * laid_out_like(tl.load(factors + sample, site.inside, 0.0), values)
 
 
 @device_function
@@ -49,6 +59,8 @@ def recompute(
     if STEPS.norm != "":
         centred = centred - numbers.affine.centre
         summed = normalised(centred, numbers.affine.scale, numbers.affine.shift)
+    if STEPS.drop_path:
+        summed = path_dropped(summed, site, numbers, TILE)
     if residual is not None:
         summed = summed + read(residual, site, sizes, TILE)
     return raw, centred, summed
