@@ -1,17 +1,19 @@
 """Compiling, caching and loading Numba kernels."""
 
 import errno
+import gc
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
-from fastreg_kernels.cpu import cache, runtime, target
+from fastreg_kernels.cpu import cache, compiler, runtime, target
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,8 +36,8 @@ def launch(value):
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTREG_CACHE_DIR", str(tmp_path))
-    calls, real = [], runtime._compile
-    monkeypatch.setattr(runtime, "_compile", lambda *arguments: calls.append(1) or real(*arguments))
+    calls, real = [], runtime.compile_body
+    monkeypatch.setattr(runtime, "compile_body", lambda *arguments: calls.append(1) or real(*arguments))
     return calls
 
 
@@ -51,6 +53,25 @@ def test_a_damaged_entry_is_replaced(compilations, tmp_path, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert launch(1.0) == launch(1.0) == [1] * 5
     assert len(compilations) == 2
+
+
+@pytest.mark.parametrize(("terminal", "patience", "lines"), [(True, 0, 1), (False, 0, 0), (True, 3600, 0)])
+def test_a_slow_compile_is_announced_once_on_a_terminal(compilations, monkeypatch, capsys, terminal, patience, lines):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setattr(compiler, "_PATIENCE", patience)
+    monkeypatch.setattr(compiler, "_announced", threading.Event())
+    launch(1.0)
+    launch(2.0)
+    assert capsys.readouterr().err.count("fastreg: compiling") == lines
+
+
+@pytest.mark.parametrize("collecting", [False, True])
+def test_a_compile_leaves_the_garbage_collector_as_it_was(compilations, collecting):
+    (gc.enable if collecting else gc.disable)()
+    launch(1.0)
+    found = gc.isenabled()
+    gc.enable()
+    assert found == collecting
 
 
 def test_nowhere_to_write(tmp_path, monkeypatch):

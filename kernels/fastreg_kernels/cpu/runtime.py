@@ -21,19 +21,16 @@ compiles once. A kernel can neither allocate nor raise, so `range` takes only co
 """
 
 import functools
-import re
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import binding
-from numba import types
 from torch import Tensor
 
 from fastreg_kernels.cpu import cache
+from fastreg_kernels.cpu.compiler import compile_body
 from fastreg_kernels.cpu.record import Layout, slot_format
-from fastreg_kernels.cpu.staging import RecordType
 from fastreg_kernels.cpu.threads import parallel_for
 
 Body = Callable[[int, int, Any], None]
@@ -84,16 +81,6 @@ class Launch(NamedTuple):
         return launch
 
 
-def _compile(body: Body, layout: Layout) -> bytes:
-    """The entry point's name, a zero byte, and the machine code as an object file."""
-    signature = types.void(types.int64, types.int64, RecordType(layout))
-    entry = numba.cfunc(signature, error_model="numpy", _nrt=False, forceinline=True)(body)
-    # The code is loaded without Numba's runtime, where a missing symbol would abort the process.
-    if needed := re.findall(r"^declare .*@((?:numba|Py|NRT)\w+)", entry.inspect_llvm(), re.MULTILINE):
-        raise TypeError(f"{body.__qualname__} can raise or allocate: it needs {', '.join(needed)}")
-    return entry.native_name.encode() + b"\0" + entry._library.serialize_using_object_code()[2][0]
-
-
 def _load(compiled: bytes) -> tuple[int, Any]:
     """The entry point's address, and the engine that owns it. Each kernel has its own, so names cannot collide."""
     name, code = compiled.split(b"\0", 1)
@@ -132,7 +119,7 @@ class Kernel:
     def _build(self, tensors: Layout, numbers: Layout) -> Code:
         layout = tensors + numbers
         variant = repr((self.build.__name__, self.choices, layout))
-        compiled = cache.fetch(self.build.__module__, variant, lambda: _compile(self.build(*self.choices), layout))
+        compiled = cache.fetch(self.build.__module__, variant, lambda: compile_body(self.build(*self.choices), layout))
         return Code(*_load(compiled), *(struct.Struct(slot_format(part)).pack for part in (tensors, numbers)))
 
 
