@@ -1,7 +1,7 @@
 """Torch's transformer layers, built from fastreg's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def _fuses(layer: Module, x: Any) -> bool:
     """Torch's forward has the fast path for inference, and calls the blocks that a subclass or a patch replaces."""
     if not (layer.training and is_stand_in(type(layer)) and isinstance(x, Tensor) and not x.is_nested):
         return False
-    patched = any(name.endswith("_block") for name in vars(layer))
+    patched = any(name in layer.__dict__ for name in ("_sa_block", "_mha_block", "_ff_block"))
     return not (patched or route.requested == "torch" or route.captured())
 
 
@@ -76,7 +76,7 @@ def _add_and_norm(branch: Tensor, x: Tensor, dropout: Any, norm: Any, returns_su
 
 
 def _residual_blocks(
-    x: Tensor, norm_first: bool, branches: list[Branch], dropouts: list[Module], norms: list[Module]
+    x: Tensor, norm_first: bool, branches: Sequence[Branch], dropouts: Sequence[Module], norms: Sequence[Module]
 ) -> Tensor:
     if not norm_first:
         for branch, dropout, norm in zip(branches, dropouts, norms, strict=True):
@@ -117,7 +117,7 @@ class TransformerEncoderLayer(StandIn, torch.nn.TransformerEncoderLayer):
             if _fuses(self, src):
                 masks = additive(src_mask, src.dtype), additive(src_key_padding_mask, src.dtype)  # as torch's does
                 attend = _attending(self.self_attn, None, *masks, is_causal)
-                branches = [attend, functools.partial(_feed_forward, self)]
+                branches: list[Branch] = [attend, functools.partial(_feed_forward, self)]
                 return _residual_blocks(
                     src, self.norm_first, branches, [self.dropout1, self.dropout2], [self.norm1, self.norm2]
                 )
@@ -143,7 +143,7 @@ class TransformerDecoderLayer(StandIn, torch.nn.TransformerDecoderLayer):
     ) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if _fuses(self, tgt) and memory is not None:
-                branches = [
+                branches: list[Branch] = [
                     _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
                     _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
                     functools.partial(_feed_forward, self),

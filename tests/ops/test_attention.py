@@ -368,7 +368,8 @@ def test_a_replaced_block_is_called(how):
 def test_dropouts_share_kernels_unless_they_are_hooked():
     layer, x, counts = nn.TransformerEncoderLayer(8, 2, 16), torch.randn(5, 2, 8), []
     for _ in range(2):
-        nodes, found = [layer(x).grad_fn], set()
+        out = layer(x)
+        nodes, found = [out.grad_fn], set()
         while nodes:
             found.add(node := nodes.pop())
             nodes += [other for other, _ in node.next_functions if other is not None and other not in found]
