@@ -41,7 +41,7 @@ class StandIn(Module, metaclass=StandInType):
 
     # Not in forward, by when the layer's hooks would have been traced as well as kept.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        input = args[0] if args else kwargs.get("input")
+        input = args[0] if args else next((value for value in kwargs.values() if isinstance(value, Proxy)), None)
         if isinstance(input, Proxy) and is_stand_in(type(self)):
             return _stock_twin(self, input.tracer)(*args, **kwargs)
         return super().__call__(*args, **kwargs)

@@ -203,3 +203,15 @@ def test_saved_captures_load_without_fastreg(tmp_path):
         torch.jit.save(CAPTURES[how](model), tmp_path / how)
     torch.export.save(exported(model), tmp_path / "export.pt2")
     finish(start("-c", LOAD_WITHOUT_FASTREG, tmp_path))
+
+
+def test_fx_records_a_layer_that_is_called_by_keyword():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.MultiheadAttention(4, 2)
+
+        def forward(self, x):
+            return self.heads(query=x, key=x, value=x)
+
+    assert type(torch.fx.symbolic_trace(Model()).heads) is torch.nn.MultiheadAttention

@@ -25,7 +25,7 @@ def test_a_star_import_gives_all_of_torchs_names_and_ours(module):
     assert ours.keys() >= theirs.keys() and added & {"GaussianNoise", "gaussian_noise"}
     replaced = {name for name in theirs if ours[name] is not theirs[name]} - {"functional"}
     assert replaced & {"BatchNorm2d", "batch_norm"}
-    for name in replaced:
+    for name in replaced - {"scaled_dot_product_attention"}:  # torch's is built in, and has no signature
         signatures = [inspect.signature(space[name]).parameters.values() for space in (ours, theirs)]
         assert [(p.name, p.default) for p in signatures[0]] == [(p.name, p.default) for p in signatures[1]]
 
@@ -50,7 +50,8 @@ def test_submodules_are_torchs_own(name):
 def test_type_tests_find_both_classes_and_no_others(name):
     ours, stock = getattr(nn, name), getattr(torch.nn, name)
     subclass = type(name, (ours, abc.ABC), {})
-    layers = [kind() if name == "Sequential" else kind(1) for kind in (ours, stock, subclass)]
+    arguments = () if name == "Sequential" else (2, 2) if "Transformer" in name or "Attention" in name else (1,)
+    layers = [kind(*arguments) for kind in (ours, stock, subclass)]
     subclassed = name != "SyncBatchNorm"  # DistributedDataParallel refuses torch's on a CPU
     assert (stock in ours.__mro__[1:]) == subclassed and is_stand_in(ours) and not is_stand_in(subclass)
     for kind in (ours, stock):
