@@ -8,6 +8,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from fastreg import torch_internals as internals
+from fastreg.fusion import patterns
 from fastreg.fusion.graph import fuse
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
@@ -26,6 +27,7 @@ def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Ca
         if getattr(node.target, "__name__", None) in _CHECKPOINTS:
             node.target = recompute
             compile_backend(getattr(module, node.args[0].target), ())
+    patterns.rewrite(module.graph)
     fuse(module.graph)
     module.recompile()
     return module.forward

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastreg.nn import functional
 from fastreg.ops.route import backend
+from fastreg.tools.blocks import attention_in_torch, is_attention
 from fastreg.tools.convert import convert, revert
 from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.timing import saved_bytes, time_interleaved
@@ -54,6 +55,7 @@ class BorrowedMasks(TorchFunctionMode):
     _OURS: dict[Callable, Callable] = {
         torch.nn.functional.dropout: functional.dropout,
         torch.nn.functional.alpha_dropout: functional.alpha_dropout,
+        torch.nn.functional.scaled_dot_product_attention: functional.scaled_dot_product_attention,
         torch.dropout: lambda input, p, train: functional.dropout(input, p, train),
     }
 
@@ -107,9 +109,9 @@ def differences(model: Module, forward: Callable[..., Any], args: tuple, kwargs:
     with sandbox(model):
         convert(model)
         ours = step.results(forward)
-    with sandbox(model), contextlib.nullcontext() if forward is model else BorrowedMasks():
+    with sandbox(model), attention_in_torch(), contextlib.nullcontext() if forward is model else BorrowedMasks():
         for layer in revert(model).modules():
-            if isinstance(layer, DropoutBase):
+            if isinstance(layer, DropoutBase) or is_attention(layer):
                 convert(layer)
         stock = step.results(model)
     return {what: _difference(ours[what], stock[what]) for what in stock if stock[what]}

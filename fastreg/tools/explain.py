@@ -16,6 +16,7 @@ from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op, run_chain
 from fastreg.ops.dropout import Noise, Noised, perturb, perturb_op
+from fastreg.tools import blocks, huggingface
 from fastreg.tools.convert import convert, modules_of
 from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.shift import noise_before_norms
@@ -112,10 +113,16 @@ class _LayerWatcher:
         if isinstance(layer, _KNOWN) and not isinstance(layer, Identity) and layer not in self.fusing:
             self.entries.append(self.describe(layer, tree_leaves((args, kwargs))[0]))
         self.callers.append(layer)
+        before = len(self.entries)
         try:
             return original(*args, **kwargs)
         finally:
+            if blocks.is_attention(layer) and not any("attention" in entry.steps for entry in self.entries[before:]):
+                self.see(blocks.TORCHS_ATTENTION)
             self.callers.pop()
+
+    def see(self, seen: blocks.Seen) -> None:
+        self.entries.append(Entry(tuple(map(self.name, self.callers[-1:])), *seen))
 
     def describe(self, layer: Module, x: Tensor) -> Entry:
         names, kind = (self.name(layer),), type(layer)
@@ -133,13 +140,14 @@ class _LayerWatcher:
 
 
 def _watch_layers(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[str, list[Entry]]:
-    def forms() -> list[tuple[int, bool]]:
-        return [(id(type(module)), is_fusing(module)) for module in modules_of(model)]  # stand-ins equal stock
+    def forms() -> list[tuple[int, bool, bool]]:  # by `id`, as stand-ins equal stock
+        return [(id(type(layer)), is_fusing(layer), huggingface.has_view(layer)) for layer in modules_of(model)]
 
     before = forms()
     convert(model)
     converted, watcher = before == forms(), _LayerWatcher(model)
-    call_on_copies(model, args, kwargs)
+    with blocks.watched(watcher.see):
+        call_on_copies(model, args, kwargs)
     return "As it is" if converted else "After fastreg.convert(model)", watcher.entries
 
 
@@ -154,18 +162,25 @@ class _GraphWatcher(fx.Interpreter):
     entries: list[Entry] = []  # shared, since Dynamo reuses graphs from one `explain` in the next
 
     def run_node(self, node: fx.Node) -> Any:
+        from fastreg.fusion import patterns
         from fastreg.fusion.compile import recompute
 
         args, _ = self.fetch_args_kwargs_from_env(node)
         if node.target is recompute:
             return _GraphWatcher(args[0]).run(*args[1:])
-        if note := node.meta.get("fastreg"):
+        note, seen = node.meta.get("fastreg"), list[blocks.Seen]()
+        names = tuple(dict.fromkeys(map(_origin, note.origins if note else [node])))
+        if node.target in patterns.CALLS:
+            with blocks.watched(seen.append):
+                result = super().run_node(node)
+            self.entries += [Entry(names, *each) for each in seen or [blocks.TORCHS_ATTENTION]]
+            return result
+        if note:
             steps, backend, obstacle = (getattr(node.target, "__name__", str(node.target)),), "torch", None
             if node.target is run_chain:
                 steps, (backend, obstacle) = _steps(args[0]), _route(*args)  # type: ignore[assignment]
             elif node.target is perturb:
                 steps, (backend, obstacle) = (args[1],), _route(Chain(noise=args[1], amount=args[2]), args[0])
-            names = tuple(dict.fromkeys(map(_origin, note.origins)))
             self.entries.append(Entry(names, steps, backend, obstacle or note.reason or _ALONE * (len(steps) == 1)))
         return super().run_node(node)
 
