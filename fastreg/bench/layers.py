@@ -12,9 +12,10 @@ from torch.nn import Module
 import fastreg
 from fastreg.bench.case import OURS, TOLERANCE, Work, WrongResult, compiled, require_close
 from fastreg.tools.catalogue import Case
-from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, library
+from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, attention_with, library
 from fastreg.tools.stream import NOISES
 from fastreg.tools.trial import ALL, Trial, make_inputs, make_module
+from fastreg_kernels.attention import noise_shape
 
 _CHECKED_ELEMENTS = 2**22
 _CHECK_SEED = 1
@@ -64,10 +65,19 @@ def _borrowed(ours: Trial, channels: slice, name: str, amount: float, *block: in
     return Call(lambda x: x * (at_one - at_zero) + at_zero)
 
 
+def _borrowed_attention(ours: Trial, channels: slice, p: float) -> Module:
+    """Attention's mask is that of dropout on its weights."""
+    query = ours.inputs[0]
+    torch.manual_seed(_CHECK_SEED)
+    factors = FASTREG.Dropout(p).train(ours.module.training)(torch.ones(noise_shape(query, query), device=query.device))
+    return Call(partial(attention_with, factors[:, channels]))
+
+
 def _check(ours: Trial) -> None:
     x = ours.inputs[0]
     channels = _sampled_channels(x) if ours.case.entry.by_channel else ALL
-    nn = library(STOCK, **{name: partial(_borrowed, ours, channels, name) for name in NOISES})
+    noises = {name: partial(_borrowed, ours, channels, name) for name in NOISES}
+    nn = library(STOCK, **noises, Attention=partial(_borrowed_attention, ours, channels))
     expected = ours.exact(nn, x.device, channels)
     torch.manual_seed(_CHECK_SEED)
     for what, tensors in ours.results(channels).items():

@@ -84,6 +84,29 @@ MAPS = Shapes(
     gpu=(256, 64, 56, 56),
 )
 _FEWER_MAPS = MAPS._replace(bench=MAPS.bench[::2])
+# Batch, length, width.
+TOKENS = Shapes(
+    check=(3, 37, 83),
+    bench=((32, 256, 128), (16, 256, 384), (8, 512, 768), (1, 2048, 4096)),  # in float32: 4, 6, 13 and 34 MB
+    sizes=((2, 4, 16), (4, 19, 72), (8, 128, 256), (8, 512, 768)),
+    unusual=((30_011, 17), (1, 4096), (2, 200_000), (16, 28, 28, 96)),
+    sample=(400, 1024),
+    gpu=(16, 2048, 1536),
+    layouts=LAYOUTS[:1],
+)
+# Batch, heads, length, head size. Each of the benchmark's has six to eight million scores.
+HEADS = Shapes(
+    check=(2, 3, 141, 20),
+    bench=(
+        *((32, 12, 128, 64), (32, 12, 128, 128), (16, 8, 256, 16), (8, 12, 256, 32)),
+        *((4, 6, 512, 128), (1, 8, 1024, 64), (1, 2, 2048, 32)),
+    ),
+    sizes=((1, 2, 8, 8), (2, 4, 48, 16), (4, 8, 128, 32), (2, 12, 512, 64)),
+    unusual=(),
+    sample=(25, 256, 64),
+    gpu=(32, 16, 1024, 96),
+    layouts=LAYOUTS[:1],
+)
 
 
 class Bench(NamedTuple):
@@ -137,6 +160,18 @@ def _norm(nn: Library, case: Case) -> Module:
     return layer.to(dtype)
 
 
+def _row_norm(name: str, nn: Library, case: Case) -> Module:
+    layer = getattr(nn, name)(case.shape[-1], case.rate / 2e4)
+    with torch.no_grad():
+        for parameter, ends in zip(layer.parameters(), ((0.5, 1.5), (0.3, -0.3)), strict=False):
+            parameter.copy_(torch.linspace(*ends, case.shape[-1]))
+    return layer.to(getattr(torch, case.dtype))
+
+
+def _dropout_add_norm(nn: Library, case: Case) -> Module:
+    return nn.DropoutAddNorm(nn.Dropout(case.rate), _row_norm("LayerNorm", nn, case))
+
+
 def _norm_function(nn: Library, layer: Any) -> Callable[..., Any]:
     names = ("running_mean", "running_var", "weight", "bias", "training")
     return partial(nn.functional.batch_norm, **{name: getattr(layer, name) for name in names})
@@ -169,6 +204,10 @@ def _recolouring_warp(nn: Library, case: Case) -> Module:
 _LAYERS: dict[str, Callable[[Library, Case], Module]] = {
     "BatchNorm": _norm,
     "BatchNorm → + → ReLU": lambda nn, case: nn.NormAddRelu(_norm(nn, case)),
+    "LayerNorm": partial(_row_norm, "LayerNorm"),
+    "RMSNorm": partial(_row_norm, "RMSNorm"),
+    "Dropout → + → LayerNorm": _dropout_add_norm,
+    "attention": lambda nn, case: nn.Attention(case.rate),
     "pool 2": lambda nn, case: nn.MaxPool2d(2, ceil_mode=case.ceil_mode),
     "pool 3": lambda nn, case: nn.MaxPool2d(3, 2, 1),
     "LeakyReLU": lambda nn, case: nn.LeakyReLU(case.rate / 2),
@@ -316,6 +355,26 @@ CATALOGUE = {
     ),
     "feature_alpha_dropout": Entry("FeatureAlphaDropout", _dropout_function("feature_alpha_dropout")),
     "drop_path": Entry("DropPath", shapes=_FEWER_MAPS, requires=["torchvision"], bench=Bench((2, 2), worst=1)),
+    "attention": Entry(
+        "attention",
+        inputs=lambda case: [case.shape] * 3,
+        shapes=HEADS,
+        checks={"attention": {}, "attention, bfloat16": {"dtype": "bfloat16"}},
+        bench=Bench((0, 0), 5, worst=2.5, title="Attention with dropout", rate=0.1),
+        ways=(),
+        cpu_only=True,
+    ),
+    "layer_norm": Entry("LayerNorm", shapes=TOKENS, by_channel=False, bench=Bench((3, 2), 1.5)),
+    "rms_norm": Entry("RMSNorm", shapes=TOKENS, by_channel=False, checks={"rms norm": {}}, bench=Bench((3, 2), 2)),
+    "dropout_add_layer_norm": Entry(
+        "Dropout → + → LayerNorm",
+        inputs=lambda case: [case.shape] * 2,
+        shapes=TOKENS,
+        by_channel=False,
+        checks={"dropout > add > layer norm": {}},
+        bench=Bench((6, 2), 6, title="Dropout → + residual → LayerNorm", rate=0.1),
+        ways=("module", "backend"),
+    ),
     "penalty": Entry("penalty", fits=lambda shape: math.prod(shape) < 2**26, by_channel=False, moved=3, launches=2),
     "joint_penalty": Entry("penalty", inputs=_two_weights, checks={"penalty": {}}, ways=()),
     "proximal_l1": Entry("proximal L1", inputs=_two_weights, checks={"proximal L1": _FORWARD}, ways=()),

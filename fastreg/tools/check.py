@@ -20,8 +20,9 @@ from fastreg.ops.augment import reference as augment_reference
 from fastreg.ops.draws import draw_seed
 from fastreg.tools import machine, stream
 from fastreg.tools.catalogue import CATALOGUE, Case
-from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, library
+from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, attention_with, library
 from fastreg.tools.trial import Trial, make_inputs, make_module
+from fastreg_kernels.attention import noise_shape
 from fastreg_kernels.augment import DRAWS
 
 CHECKS = {
@@ -46,6 +47,10 @@ def _exact_library(like: Tensor) -> Library:
     def noise(name: str, *settings: Any) -> Module:
         return Call(lambda x: stream.NOISES[name].apply(seed, like.stride(), x, *settings))
 
+    def attention(p: float) -> Module:
+        ones = torch.ones(noise_shape(like, like), dtype=torch.float64)
+        return Call(partial(attention_with, stream.NOISES["Dropout"].apply(seed, ones.stride(), ones, p)))
+
     def augment(*args: Any, **options: Any) -> Module:
         uniforms = (stream.words(seed, len(like) * DRAWS) >> 8).view(-1, DRAWS).double() / 2**24
         stage = plan_stages(FASTREG.ImageAugment(*args, **options), Images.like(like.cpu()), True).main
@@ -62,9 +67,8 @@ def _exact_library(like: Tensor) -> Library:
         return lambda x, _: (torch.einsum("nmhw,mchw->nchw", weights, x), targets)
 
     noises = {name: partial(noise, name) for name in stream.NOISES}
-    return library(
-        STOCK, **noises, ImageAugment=augment, MixUp=partial(mixer, "MixUp"), CutMix=partial(mixer, "CutMix")
-    )
+    mixers = {name: partial(mixer, name) for name in ("MixUp", "CutMix")}
+    return library(STOCK, **noises, **mixers, Attention=attention, ImageAugment=augment)
 
 
 def _values(like: Tensor) -> Tensor:

@@ -49,6 +49,37 @@ class FusedNormAddRelu(NormAddRelu):
         return run_chain(chain, x, residual, state)
 
 
+class DropoutAddNorm(Module):
+    def __init__(self, dropout: Module, norm: torch.nn.LayerNorm) -> None:
+        super().__init__()
+        self.dropout, self.norm = dropout, norm
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.norm(self.dropout(x) + residual)
+
+
+class FusedDropoutAddNorm(DropoutAddNorm):
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        norm, dropout = self.norm, self.dropout
+        rate: Any = dropout.p
+        return nn.functional.dropout_add_layer_norm(x, residual, norm.weight, norm.bias, rate, self.training, norm.eps)
+
+
+class Attention(Module):
+    def __init__(self, function: Callable[..., Tensor], p: float) -> None:
+        super().__init__()
+        self.function, self.p = function, p
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.function(query, key, value, dropout_p=self.p if self.training else 0.0)
+
+
+def attention_with(factors: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attention whose weights are multiplied by these factors, of which each row may have some to spare."""
+    weights = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1)
+    return (weights * factors[..., : key.shape[-2]]) @ value
+
+
 class StockNoise(Module):
     def __init__(self, std: float) -> None:
         super().__init__()
@@ -82,6 +113,8 @@ def _shrunk(*weights: Tensor) -> Sequence[Tensor]:
 FASTREG = library(
     nn,
     NormAddRelu=FusedNormAddRelu,
+    DropoutAddNorm=FusedDropoutAddNorm,
+    Attention=functools.partial(Attention, nn.functional.scaled_dot_product_attention),
     penalty=training.penalty,
     shrunk=_shrunk,
     ImageAugment=augment.ImageAugment,
@@ -91,6 +124,8 @@ FASTREG = library(
 STOCK = library(
     torch.nn,
     NormAddRelu=NormAddRelu,
+    DropoutAddNorm=DropoutAddNorm,
+    Attention=functools.partial(Attention, torch.nn.functional.scaled_dot_product_attention),
     penalty=_stock_penalty,
     shrunk=lambda *weights: tuple(torch.nn.functional.softshrink(weight, 0.5) for weight in weights),
     GaussianNoise=StockNoise,

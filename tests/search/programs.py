@@ -9,6 +9,8 @@ import torch
 
 import fastreg
 from fastreg import augment, nn
+from fastreg.tools.libraries import Call, attention_with
+from fastreg_kernels.attention import noise_shape
 
 
 def read_affine(layer, x):
@@ -29,6 +31,25 @@ def read_by_replay(layer, x):
         return layer(x)
 
     return replay
+
+
+def read_attention(layer, x):
+    """The kernel's mask is dropout's, on rows that are padded to whole draws."""
+    factors = nn.functional.dropout(torch.ones(noise_shape(x, x), dtype=x.dtype), 0.3)
+    return lambda x: attention_with(factors, x / 2, x, x)
+
+
+def read_dropout_add_norm(layer, x):
+    factors = nn.functional.dropout(torch.ones(x.shape, dtype=x.dtype), 0.3)
+    return lambda x: torch.nn.functional.layer_norm(factors * x + x.flip(-1), x.shape[-1:], eps=1).contiguous()
+
+
+def self_attention(x):
+    return nn.functional.scaled_dot_product_attention(x / 2, x, x, dropout_p=0.3)
+
+
+def dropout_add_norm(x):
+    return nn.functional.dropout_add_layer_norm(x, x.flip(-1), None, None, 0.3, eps=1)
 
 
 class Op(NamedTuple):
@@ -80,6 +101,14 @@ NORMS = {
     "norm in eval": Op(lambda shape: batch_norm(shape).eval()),
     "plain cumulative norm": Op(lambda shape: batch_norm(shape, affine=False, momentum=None)),
 }
+ROW_NORMS = {
+    "layer norm": Op(lambda shape: nn.LayerNorm(shape[-1])),
+    "rms norm": Op(lambda shape: nn.RMSNorm(shape[-1], 1e-5)),
+}
+BRANCHES = {
+    "attention": Op(lambda _: Call(self_attention), (3, 4, 5), read_attention, roughness=3),
+    "dropout add norm": Op(lambda _: Call(dropout_add_norm), read=read_dropout_add_norm),
+}
 ACTIVATIONS = {
     "relu": Op(lambda _: nn.ReLU()),
     "relu_": Op(lambda _: nn.ReLU(True)),
@@ -110,12 +139,15 @@ IMAGES = {
     "mixup": Op(lambda _: Mixed(augment.MixUp(3)), (4,), read_by_replay),
     "cutmix": Op(lambda _: Mixed(augment.CutMix(3, p=0.8)), (4,), read_by_replay),
 }
-OPS = NOISE | NORMS | ACTIVATIONS | POOLS | PRODUCTS | IMAGES
+OPS = NOISE | NORMS | ACTIVATIONS | POOLS | PRODUCTS | IMAGES | ROW_NORMS | BRANCHES
 ADD = "add"  # adds the value that followed the last pool or add, or else the input
 
 # Each slot is filled with this chance. The order is a chain's, so that many programs fuse.
 SLOTS = [(PRODUCTS, 0.4), (ACTIVATIONS, 0.25), (NORMS, 0.55), (["drop path"], 0.1), ([ADD], 0.25)]
 SLOTS += [(ACTIVATIONS, 0.5), (NOISE, 0.8), (POOLS, 0.4), (NOISE, 0.15)]
+_DROPOUTS = ["dropout", "dropout_", "drop path", "dropout in eval"]
+TRANSFORMER_SLOTS = [(ROW_NORMS, 0.3), (BRANCHES, 0.5), (["linear"], 0.6)]
+TRANSFORMER_SLOTS += [(_DROPOUTS, 0.9), ([ADD], 0.8), (ROW_NORMS, 1)]
 
 # Sizes at which an implementation is tempted to change its route.
 SMALL_BYTES, LARGE_BYTES = (4 << 10, 8 << 10, 32 << 10, 64 << 10), (1 << 20, 2 << 20, 3 << 20, 8 << 20)
@@ -185,7 +217,7 @@ class Program:
                 layers[start:] = [Residual(container(*layers[start:]))]
             else:
                 layer = OPS[name].make(shape)
-                for tensor in layer.state_dict().values() if name in NORMS else ():
+                for tensor in layer.state_dict().values() if name in NORMS | ROW_NORMS else ():
                     if tensor.is_floating_point():
                         tensor.uniform_(0.5, 1.5)
                 layers.append(replace(OPS[name], layer.to(self.precision)))
@@ -204,10 +236,11 @@ class Program:
 def draw_layers(rng):
     if rng.random() < 0.15:
         return (rng.choice([*IMAGES]), *rng.choice([(), (), ("conv", "dropout")]))
-    layers = [rng.choice([*names]) for names, chance in SLOTS if rng.random() < chance]
+    slots = TRANSFORMER_SLOTS if rng.random() < 0.25 else SLOTS
+    layers = [rng.choice([*names]) for names, chance in slots if rng.random() < chance]
     if rng.random() < 0.2:
         rng.shuffle(layers)
-    return tuple(layers) if (NOISE | NORMS).keys() & layers else draw_layers(rng)
+    return tuple(layers) if (NOISE | NORMS | ROW_NORMS).keys() & layers else draw_layers(rng)
 
 
 def draw_shape(rng, rank, itemsize, large):
