@@ -145,6 +145,10 @@ def registered_calls(device):
     with Calls() as calls:
         for name in ("dropout", "norm relu dropout pool", "channel dropout", "drop block", "penalty"):
             build(name, device)(x).sum().backward()
+        with fastreg.backend("numba"):  # it has no other kernel
+            norms = [(torch.nn.BatchNorm2d(16), torch.nn.ReLU6()) for _ in range(2)]
+            block = fastreg.nn.Sequential(*norms[0], torch.nn.Conv2d(16, 16, 3, groups=16, bias=False), *norms[1])
+            block(torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last)).sum().backward()
         fastreg.proximal_l1(x.detach().clone(), 0.1, 1)
         fastreg.augment.ImageAugment(rotation_range=30, mean=0.5)(images, torch.tensor([1, 0], device=device))
         fastreg.augment.CutMix(2)(images, torch.eye(2, device=device))
@@ -161,7 +165,7 @@ def test_opcheck_on_every_registered_op(backend, device):
         names = [argument.name for argument in op._schema.arguments]
 
         def track(name, value, differentiable=differentiable):
-            tracked = differentiable and not name.startswith("running")
+            tracked = differentiable and not name.endswith(("_mean", "_var"))
             return tree_map_only(
                 torch.Tensor, lambda t: t.detach().requires_grad_(tracked and t.is_floating_point()), value
             )
