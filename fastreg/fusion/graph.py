@@ -6,24 +6,18 @@ nodes whose effects are known, and known not to matter.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 
 from fastreg import torch_internals as internals
-from fastreg.fusion import drop_path, matcher, nodes
+from fastreg.fusion import depthwise, drop_path, matcher, nodes
 from fastreg.fusion.matcher import Add, DropPath, Run
-from fastreg.fusion.nodes import Reading, calls, example
+from fastreg.fusion.nodes import Note, Reading, calls, example
 from fastreg.ops.chain import run_chain
+from fastreg.ops.depthwise import depthwise_op
 from fastreg.ops.dropout import Noise, perturb
-
-
-class Note(NamedTuple):
-    """Left in `node.meta["fastreg"]` for `explain`."""
-
-    origins: list[fx.Node]  # the nodes that this one stands for
-    reason: str  # why it is not a step, or why its chain ends here
 
 
 @dataclass
@@ -62,7 +56,8 @@ class _Finder:
         self.fresh: set[fx.Node] = set()  # tensors that are reachable through that node alone
         for node in graph.nodes:
             passed = self._passed_on(node)
-            if self.is_private(passed) if passed else node in self.readings or nodes.makes_new_tensor(node):
+            made = node in self.readings or nodes.makes_new_tensor(node) or calls(node, {depthwise_op.composite})
+            if self.is_private(passed) if passed else made:
                 self.fresh.add(node)
         self.taken: set[fx.Node] = set()
 
@@ -213,4 +208,5 @@ def fuse(graph: fx.Graph) -> None:
         for node in reversed(earlier):
             graph.erase_node(node)
     _drop_unused_bookkeeping(graph)
+    depthwise.fuse(graph)
     graph.lint()

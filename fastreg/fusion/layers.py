@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from fastreg import torch_internals as internals
 from fastreg.fusion import matcher, table
-from fastreg.fusion.matcher import Norm, Run
+from fastreg.fusion.matcher import Convolution, Norm, Run
 from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op
+from fastreg.ops.depthwise import Depthwise, between, is_side, plan_depthwise
+from fastreg.ops.depthwise import Inputs as DepthwiseInputs
 
 # For `explain`. It is told of each chain that runs, with its backend, and of each reason to call layers unfused.
-Observer = Callable[[Sequence[nn.Module], Chain | None, str], None] | None
+Observer = Callable[[Sequence[nn.Module], Chain | Depthwise | None, str], None] | None
 
 # These return a new tensor and keep no reference to it.
 _PRODUCERS = {nn.Conv2d, nn.Linear, nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
@@ -30,6 +32,39 @@ def interception(layer: nn.Module) -> str | None:
     if "forward" in layer.__dict__ or internals.is_compiled_in_place(layer):
         return "its forward is replaced"
     return None
+
+
+def _is_fusing_sequential(layer: nn.Module) -> bool:
+    if "forward" in layer.__dict__:
+        return getattr(layer.forward, "__func__", None) is forward
+    return type(layer).forward is forward
+
+
+def _is_depthwise(layer: nn.Module | None) -> bool:
+    """Whether it is a depthwise convolution that the op has a kernel for."""
+    if type(layer) is not nn.Conv2d or not table.is_depthwise(layer):
+        return False
+    return not isinstance(table.depthwise_layer(layer), str) and layer.weight.is_cpu
+
+
+def _opened(layers: Iterable[nn.Module], following: nn.Module | None = None) -> list[nn.Module]:
+    """The layers, with its own in the place of each nested Sequential that starts with a depthwise convolution or
+    comes just before one."""
+    found: list[nn.Module] = []
+    for layer in reversed(list(layers)):
+        inner = [layer]
+        if isinstance(layer, nn.Sequential) and _is_fusing_sequential(layer) and _is_plainly_called(layer):
+            own = _opened(layer, following)  # type: ignore[arg-type]
+            if _is_depthwise(following) or (own and _is_depthwise(own[0])):
+                inner = own
+        found = inner + found
+        following = found[0] if found else following
+    return found
+
+
+def _is_plainly_called(layer: nn.Module) -> bool:
+    overridden = type(layer).__call__ is not nn.Module.__call__ or internals.is_compiled_in_place(layer)
+    return not (overridden or internals.has_hooks(layer) or route.captured())  # an export records each module
 
 
 def _call_each(layers: Iterable[nn.Module], x: Any, reason: str | None, observer: Observer) -> Any:
@@ -52,10 +87,59 @@ class _Part(NamedTuple):
     active: bool = True  # False for layers that are off, and would return their input
 
 
-def _divide(private: bool, *readings: tuple | str) -> list[_Part]:
+class _Fused(NamedTuple):
+    """A depthwise convolution, and any norms and activations around it that share its op."""
+
+    start: int
+    stop: int
+    depthwise: Depthwise
+    convolution: int  # which layer that is
+    head: int | None  # the norms
+    tail: int | None
+    apart: tuple  # the parts to run instead, where the op has no kernel
+
+
+def _with_neighbours(parts: list[Any], runs: list[Any]) -> list[Any]:
+    """Join to each lone convolution the parts before and after it, if they fit."""
+
+    def side(part: Any) -> Chain:
+        if not isinstance(part, _Part) or part.norm is None:
+            return Chain()
+        chain = part.chain or matcher.chain_of(runs[part.norm].steps)
+        return chain if chain is not None and is_side(chain) else Chain()
+
+    def is_off(part: Any) -> bool:
+        return isinstance(part, _Part) and not part.active
+
+    joined: list[Any] = []
+    rest = list(parts)
+    while rest:
+        part = rest.pop(0)
+        if not isinstance(part, _Fused):
+            joined.append(part)
+            continue
+        before, after = 1 + (len(joined) > 0 and is_off(joined[-1])), 1
+        while after < len(rest) and is_off(rest[after - 1]):
+            after += 1
+        head = side(joined[-before]) if len(joined) >= before else Chain()
+        tail = side(rest[after - 1]) if rest else Chain()
+        apart = [part]
+        if head.norm:
+            joined, apart = joined[:-before], joined[-before:] + apart
+        if tail.norm:
+            apart, rest = apart + rest[:after], rest[after:]
+        norms = apart[0].norm if head.norm else None, apart[-1].norm if tail.norm else None
+        depthwise = between(head, *part.depthwise[:3], tail)
+        whole = _Fused(apart[0].start, apart[-1].stop, depthwise, part.convolution, *norms, tuple(apart))
+        joined.append(whole if len(apart) > 1 else part)
+    return joined
+
+
+def _divide(private: bool, *readings: tuple | str) -> list[_Part | _Fused]:
     """`private` says whether only the Sequential holds the input of the first layer."""
     runs: list[Any] = [reading if isinstance(reading, str) else Run(*reading) for reading in readings]
-    parts, start = [], 0
+    parts: list[Any] = []
+    start = 0
     while start < len(runs):
         joined, stop = runs[start], start + 1
         if isinstance(joined, str) or not matcher.may_lead(joined, private):
@@ -64,20 +148,24 @@ def _divide(private: bool, *readings: tuple | str) -> list[_Part]:
             parts.append(_Part(start, stop, None, None, False, reason, refused or len(joined.steps) > 0))
             start, private = stop, private and not refused
             continue
+        if isinstance(step := joined.steps[0], Convolution):
+            parts.append(_Fused(start, stop, Depthwise(*step), start, None, None, (_Part(start, stop),)))
+            start, private = stop, True
+            continue
         while stop < len(runs) and not isinstance(runs[stop], str):
             longer = matcher.join(joined, runs[stop])
             if longer is None:
                 break
             joined, stop = longer, stop + 1
         chain = matcher.chain_of(joined.steps)
+        norms = [i for i in range(start, stop) if runs[i].steps and isinstance(runs[i].steps[0], Norm)]
         if chain is None or len(joined.steps) < 2:
-            parts += [_Part(start, start + 1), _Part(start + 1, stop, active=False)]
+            parts += [_Part(start, start + 1, None, start if norms else None), _Part(start + 1, stop, active=False)]
         else:
-            norms = [i for i in range(start, stop) if runs[i].steps and isinstance(runs[i].steps[0], Norm)]
             exposed = not private and matcher.keeps_input(chain)
             parts.append(_Part(start, stop, chain, norms[0] if norms else None, exposed))
         start, private = stop, True
-    return parts
+    return _with_neighbours(parts, runs)
 
 
 _divide_remembered = functools.lru_cache(maxsize=1024)(_divide)
@@ -101,21 +189,54 @@ def _run_chain(layers: list[Any], part: _Part, state: NormState, x: Tensor, obse
     return plan.run(inputs)
 
 
+def _run_fused(layers: list[Any], runs: list[Any], part: _Fused, x: Tensor, observer: Observer) -> Any:
+    convolution, norms = layers[part.convolution], [layers[i] for i in (part.head, part.tail) if i is not None]
+    head, tail = [NO_NORM if i is None else runs[i].state for i in (part.head, part.tail)]
+    reason: str | None = "its norms do not take maps, or share their statistics with other processes"
+    if all(isinstance(norm, nn.BatchNorm2d) or _normalises_alone(norm, x) for norm in norms):
+        inputs = DepthwiseInputs(x, convolution.weight, convolution.bias, *head, *tail)
+        run, reason = plan_depthwise(part.depthwise, inputs)
+    if reason:
+        if observer is not None:
+            observer([convolution], None, reason)
+        return _run_parts(layers, runs, part.apart, x, observer)
+    if observer is not None:
+        observer(layers[part.start : part.stop], part.depthwise, "numba")
+    return run()
+
+
+def _normalises_alone(norm: Any, x: Tensor) -> bool:
+    """Whether this is a SyncBatchNorm with no other process to join."""
+    return not isinstance(norm, nn.BatchNorm1d | nn.BatchNorm3d) and not norm._group(x)
+
+
+def _run_parts(layers: list[Any], runs: list[Any], parts: Sequence[Any], x: Any, observer: Observer) -> Any:
+    for part in parts:
+        if isinstance(part, _Fused):
+            fits = isinstance(x, Tensor) and x.dim() == 4
+            x = (
+                _run_fused(layers, runs, part, x, observer)
+                if fits
+                else _run_parts(layers, runs, part.apart, x, observer)
+            )
+        elif part.chain is not None and isinstance(x, Tensor):
+            x = _run_chain(layers, part, NO_NORM if part.norm is None else runs[part.norm].state, x, observer)
+        elif part.active or observer is not None:
+            x = _call_each(layers[part.start : part.stop], x, part.reason, observer)
+    return x
+
+
 def _run_known(layers: list[nn.Module], readers: list[table.Reader], x: Any, private: bool, observer: Observer) -> Any:
     """Run layers that all have a reader and are not intercepted, so that no other code runs between them."""
-    if len(layers) == 1 and observer is None:
+    if len(layers) == 1 and observer is None and readers[0] is not table.depthwise_layer:
         return layers[0](x)
     if not torch.compiler.is_dynamo_compiling() and internals.saves_may_be_recomputed():
         # A hook that came or went in between would divide the layers otherwise, and change what they save.
         return _call_each(layers, x, "it is inside a non-reentrant checkpoint", observer)
     runs: list[Any] = [read(layer) for read, layer in zip(readers, layers)]  # noqa: B905  # the keyword is slow
     readings = [run if isinstance(run, str) else (run.steps, run.inplace) for run in runs]
-    for part in (_divide if torch.compiler.is_dynamo_compiling() else _divide_remembered)(private, *readings):
-        if part.chain is not None and isinstance(x, Tensor):
-            x = _run_chain(layers, part, NO_NORM if part.norm is None else runs[part.norm].state, x, observer)
-        elif part.active or observer is not None:
-            x = _call_each(layers[part.start : part.stop], x, part.reason, observer)
-    return x
+    parts = (_divide if torch.compiler.is_dynamo_compiling() else _divide_remembered)(private, *readings)
+    return _run_parts(layers, runs, parts, x, observer)
 
 
 def run_layers(layers: Iterable[nn.Module], x: Any, observer: Observer = None) -> Any:
@@ -125,8 +246,8 @@ def run_layers(layers: Iterable[nn.Module], x: Any, observer: Observer = None) -
     known: list[nn.Module] = []  # layers that have yet to run on x
     readers: list[table.Reader] = []
     private = False  # whether only this loop holds x
-    for layer in layers:
-        reader = table.reader(type(layer))
+    for layer in _opened(layers):
+        reader = table.depthwise_layer if _is_depthwise(layer) else table.reader(type(layer))
         reason = interception(layer) if reader is not None else None
         if reader is not None and reason is None:
             known.append(layer)

@@ -38,7 +38,15 @@ class Pool(NamedTuple):
     ceil_mode: bool
 
 
-Step = Activation | Norm | DropPath | Add | Noise | Pool
+class Convolution(NamedTuple):
+    """A depthwise one. It is in no chain, but may join the chains on either side of it."""
+
+    size: int
+    stride: int
+    padding: int
+
+
+Step = Activation | Norm | DropPath | Add | Noise | Pool | Convolution
 
 
 def _place(step: Step, normed: bool) -> tuple[int, dict[str, Any]]:
@@ -57,6 +65,8 @@ def _place(step: Step, normed: bool) -> tuple[int, dict[str, Any]]:
         return 5, {"noise": step.kind, "amount": step.amount}
     if isinstance(step, Pool):
         return 6, {"window": step.window, "padding": step.padding, "ceil_mode": step.ceil_mode}
+    if isinstance(step, Convolution):
+        return -1, {}
     raise TypeError(f"a chain has no step like {step!r}")
 
 

@@ -41,6 +41,13 @@ class Reading(NamedTuple):
     run: Run
 
 
+class Note(NamedTuple):
+    """Left in `node.meta["fastreg"]` for `explain`."""
+
+    origins: list[fx.Node]  # the nodes that this one stands for
+    reason: str  # why it is not a step, or why its chain ends here
+
+
 def example(node: fx.Node) -> Any:
     """The fake tensor or symbol that stood for the node's value while Dynamo traced."""
     return node.meta.get("example_value")

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastreg.fusion.matcher import PASS, Activation, Norm, Pool, Run
+from fastreg.fusion.matcher import PASS, Activation, Convolution, Norm, Pool, Run
 from fastreg.ops.activations import ACTIVATIONS
 from fastreg.ops.chain import POOLS, NormState
+from fastreg.ops.depthwise import fits
 from fastreg.ops.dropout import Noise
 from fastreg_kernels.chain import POOL_STRIDE
 from fastreg_kernels.noise import MASKED
@@ -96,6 +97,27 @@ def _max_pool(
     if (window, padding) not in POOLS or _side(stride or kernel_size) != POOL_STRIDE or _side(dilation) != 1:
         return "only undilated 2x2 and 3x3 pools of stride 2 are fused"
     return Run((Pool(window or 0, padding, bool(ceil_mode)),))
+
+
+def convolution(kernel_size: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Run | str:
+    """A depthwise one."""
+    size, stride = _side(kernel_size) or 0, _side(stride) or 0
+    if isinstance(padding, str):
+        padding = {"valid": 0, "same": size // 2 if stride == 1 else None}.get(padding)
+    if (padding := _side(padding)) is None or _side(dilation) != 1 or not fits(size, stride, padding):
+        return "only undilated 3x3, 5x5 and 7x7 filters of stride 1 or 2, padded by under half their size, are fused"
+    return Run((Convolution(size, stride, padding),))
+
+
+def is_depthwise(layer: Any) -> bool:
+    """Of a Conv2d: whether it has one filter for each channel."""
+    return 1 < layer.groups == layer.in_channels == layer.out_channels
+
+
+def depthwise_layer(layer: Any) -> Run | str:
+    if layer.padding_mode != "zeros":
+        return "it does not pad with zeros"
+    return convolution(layer.kernel_size, layer.stride, layer.padding, layer.dilation)
 
 
 def _activation(kinds: tuple[str, ...], values: tuple, inplace: bool) -> Run | str:

@@ -83,6 +83,8 @@ MAPS = Shapes(
     sample=(64, 80, 80),
     gpu=(256, 64, 56, 56),
 )
+# Those of MobileNets and EfficientNets. In float32: 2, 6, 14 and 38 MB.
+_EXPANDED_MAPS = MAPS._replace(bench=((24, 1152, 4, 4), (24, 240, 16, 16), (24, 144, 32, 32), (24, 96, 64, 64)))
 _FEWER_MAPS = MAPS._replace(bench=MAPS.bench[::2])
 # Batch, length, width.
 TOKENS = Shapes(
@@ -172,6 +174,15 @@ def _dropout_add_norm(nn: Library, case: Case) -> Module:
     return nn.DropoutAddNorm(nn.Dropout(case.rate), _row_norm("LayerNorm", nn, case))
 
 
+def _depthwise(size: int, stride: int, nn: Library, case: Case) -> Module:
+    """Each library's has the same filters."""
+    channels = case.shape[1]
+    layer = nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels, bias=False)
+    with torch.no_grad():
+        layer.weight.copy_(torch.arange(layer.weight.numel()).square().cos().view_as(layer.weight) / size)
+    return layer.to(getattr(torch, case.dtype))
+
+
 def _norm_function(nn: Library, layer: Any) -> Callable[..., Any]:
     names = ("running_mean", "running_var", "weight", "bias", "training")
     return partial(nn.functional.batch_norm, **{name: getattr(layer, name) for name in names})
@@ -210,6 +221,8 @@ _LAYERS: dict[str, Callable[[Library, Case], Module]] = {
     "attention": lambda nn, case: nn.Attention(case.rate),
     "pool 2": lambda nn, case: nn.MaxPool2d(2, ceil_mode=case.ceil_mode),
     "pool 3": lambda nn, case: nn.MaxPool2d(3, 2, 1),
+    "depthwise 3": partial(_depthwise, 3, 1),
+    "depthwise 5, stride 2": partial(_depthwise, 5, 2),
     "LeakyReLU": lambda nn, case: nn.LeakyReLU(case.rate / 2),
     "Dropout2d": lambda nn, case: getattr(nn, f"Dropout{len(case.shape) - 2}d")(case.rate),
     "DropBlock2d": lambda nn, case: nn.DropBlock2d(case.rate / 2, case.block),
@@ -288,6 +301,26 @@ CATALOGUE = {
         "LeakyReLU → BatchNorm → Hardswish",
         checks={"leaky relu > frozen norm > hardswish, channels last": {**_LAST, "mode": "frozen"}},
         ways=(),
+    ),
+    "depthwise3": Entry(
+        "BatchNorm → ReLU6 → depthwise 3 → BatchNorm → ReLU6",
+        shapes=_EXPANDED_MAPS,
+        fits=partial(_is_map, side=3),
+        by_channel=False,
+        checks={"norm > relu6 > depthwise > norm > relu6, channels last": _LAST},
+        bench=Bench((3, 2), 2, worst=1, title="BatchNorm → ReLU6 → 3×3 depthwise → BatchNorm → ReLU6"),
+        ways=("module", "backend"),
+        cpu_only=True,
+    ),
+    "depthwise5": Entry(
+        "BatchNorm → SiLU → depthwise 5, stride 2 → BatchNorm → SiLU",
+        shapes=_EXPANDED_MAPS,
+        fits=partial(_is_map, side=3),
+        by_channel=False,
+        checks={"norm > silu > strided depthwise > norm > silu": {}},
+        bench=Bench((3, 2), 2, worst=1, title="BatchNorm → SiLU → 5×5 depthwise of stride 2 → BatchNorm → SiLU"),
+        ways=(),
+        cpu_only=True,
     ),
     "relu_dropout": Entry("ReLU → Dropout"),
     "gelu_dropout": Entry("GELU → Dropout", ways=(), launches=2),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
-from torch.nn import Identity, Module, Sequential
+from torch.nn import Conv2d, Identity, Module, Sequential
 
 from fastreg import nn
 from fastreg.fusion import layers, matcher, norm_act, table
@@ -15,6 +15,8 @@ from fastreg.fusion.convert import is_fusing
 from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op, run_chain
+from fastreg.ops.depthwise import Depthwise, plan_depthwise, run_depthwise
+from fastreg.ops.depthwise import Inputs as DepthwiseInputs
 from fastreg.ops.dropout import Noise, Noised, perturb, perturb_op
 from fastreg.tools import blocks, huggingface
 from fastreg.tools.convert import convert, modules_of
@@ -25,6 +27,7 @@ from fastreg.training.wrappers import unwrapped
 
 _KNOWN = (*table.LAYERS, nn.SyncBatchNorm, nn.GaussianNoise, nn.GaussianDropout)
 _ALONE = "nothing next to it fits the same chain"
+_SUBCLASS = "it is a subclass, which keeps its own behaviour"
 
 
 class Entry(NamedTuple):
@@ -60,7 +63,9 @@ class Explanation:
         return "\n".join([heading, *table, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
-def _steps(chain: Chain) -> tuple[str, ...]:
+def _steps(chain: Chain | Depthwise) -> tuple[str, ...]:
+    if isinstance(chain, Depthwise):
+        return *_steps(chain.head()), "depthwise", *_steps(chain.tail())
     norm, residual, pool = "batch_norm" * bool(chain.norm), "add" * chain.residual, "max_pool" * bool(chain.window)
     return tuple(
         filter(None, (chain.pre, norm, "drop_path" * chain.drop_path, residual, chain.post, chain.noise, pool))
@@ -93,14 +98,16 @@ class _LayerWatcher:
         self.reasons: dict[Module, str] = {}
         self.fusing = set(filter(is_fusing, self.names))
         for layer in self.fusing:
-            vars(layer)["forward"] = functools.partial(self.forward, layer)
+            watched: Any = functools.partial(self.forward, layer)
+            watched.__func__ = layer.forward.__func__  # so that it still counts as fusing
+            vars(layer)["forward"] = watched
         for layer in self.names:
             vars(layer)["_call_impl"] = functools.partial(self.call, layer, layer._call_impl)
 
     def forward(self, layer: Any, input: Any) -> Any:
         return (layers.run_layers if isinstance(layer, Sequential) else norm_act.run)(layer, input, self.observe)
 
-    def observe(self, run: Sequence[Module], chain: Chain | None, detail: str) -> None:
+    def observe(self, run: Sequence[Module], chain: Chain | Depthwise | None, detail: str) -> None:
         if chain is None:
             self.reasons.update(dict.fromkeys(run, detail))
         else:
@@ -112,6 +119,8 @@ class _LayerWatcher:
     def call(self, layer: Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, _KNOWN) and not isinstance(layer, Identity) and layer not in self.fusing:
             self.entries.append(self.describe(layer, tree_leaves((args, kwargs))[0]))
+        elif isinstance(layer, Conv2d) and table.is_depthwise(layer):
+            self.entries.append(self.describe_depthwise(layer))
         self.callers.append(layer)
         before = len(self.entries)
         try:
@@ -124,13 +133,25 @@ class _LayerWatcher:
     def see(self, seen: blocks.Seen) -> None:
         self.entries.append(Entry(tuple(map(self.name, self.callers[-1:])), *seen))
 
+    def outside(self) -> str | None:
+        if not self.callers or self.callers[-1] in self.fusing:
+            return None
+        return f'{type(self.callers[-1]).__name__}.forward calls it: compile with backend="fastreg" to fuse there'
+
+    def describe_depthwise(self, layer: Conv2d) -> Entry:
+        reason = self.outside() or self.reasons.pop(layer, "only a Sequential on the CPU runs it on a kernel")
+        if type(layer) is not Conv2d:
+            reason = _SUBCLASS
+        elif isinstance(run := table.depthwise_layer(layer), str):
+            reason = run
+        return Entry((self.name(layer),), ("depthwise",), "torch", reason)
+
     def describe(self, layer: Module, x: Tensor) -> Entry:
         names, kind = (self.name(layer),), type(layer)
         reason = self.reasons.pop(layer, _ALONE)
         if (read := table.reader(kind)) is None:
-            return Entry(names, (kind.__name__,), "", "it is a subclass, which keeps its own behaviour")
-        if self.callers and self.callers[-1] not in self.fusing:
-            reason = f'{type(self.callers[-1]).__name__}.forward calls it: compile with backend="fastreg" to fuse there'
+            return Entry(names, (kind.__name__,), "", _SUBCLASS)
+        reason = self.outside() or reason
         if isinstance(run := read(layer), str):
             return Entry(names, (kind.__name__,), "torch", run)
         if (chain := matcher.chain_of(run.steps)) is None:
@@ -179,6 +200,10 @@ class _GraphWatcher(fx.Interpreter):
             steps, backend, obstacle = (getattr(node.target, "__name__", str(node.target)),), "torch", None
             if node.target is run_chain:
                 steps, (backend, obstacle) = _steps(args[0]), _route(*args)  # type: ignore[assignment]
+            elif node.target is run_depthwise:
+                depthwise, *tensors, head, tail = args
+                _, obstacle = plan_depthwise(depthwise, DepthwiseInputs(*tensors, *head, *tail))  # type: ignore[arg-type, misc]
+                steps, backend = _steps(depthwise), "torch" if obstacle else "numba"  # type: ignore[arg-type, assignment]
             elif node.target is perturb:
                 steps, (backend, obstacle) = (args[1],), _route(Chain(noise=args[1], amount=args[2]), args[0])
             self.entries.append(Entry(names, steps, backend, obstacle or note.reason or _ALONE * (len(steps) == 1)))

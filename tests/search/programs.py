@@ -133,13 +133,17 @@ PRODUCTS = {
     "conv": Op(lambda shape: nn.Conv2d(shape[1], shape[1], 3, padding=1), (4,)),
     "linear": Op(lambda shape: nn.Linear(shape[-1], shape[-1])),
 }
+DEPTHWISE = {
+    "depthwise": Op(lambda shape: nn.Conv2d(shape[1], shape[1], 3, padding=1, groups=shape[1], bias=False), (4,)),
+    "depthwise of 5": Op(lambda shape: nn.Conv2d(shape[1], shape[1], 5, padding="same", groups=shape[1]), (4,)),
+}
 IMAGES = {
     "geometry": Op(lambda _: augment.ImageAugment(**GEOMETRY), (4,), read_by_replay, roughness=30),
     "colour": Op(lambda _: augment.ImageAugment(**COLOUR), (4,), read_by_replay),
     "mixup": Op(lambda _: Mixed(augment.MixUp(3)), (4,), read_by_replay),
     "cutmix": Op(lambda _: Mixed(augment.CutMix(3, p=0.8)), (4,), read_by_replay),
 }
-OPS = NOISE | NORMS | ACTIVATIONS | POOLS | PRODUCTS | IMAGES | ROW_NORMS | BRANCHES
+OPS = NOISE | NORMS | ACTIVATIONS | POOLS | PRODUCTS | DEPTHWISE | IMAGES | ROW_NORMS | BRANCHES
 ADD = "add"  # adds the value that followed the last pool or add, or else the input
 
 # Each slot is filled with this chance. The order is a chain's, so that many programs fuse.
@@ -238,6 +242,8 @@ def draw_layers(rng):
         return (rng.choice([*IMAGES]), *rng.choice([(), (), ("conv", "dropout")]))
     slots = TRANSFORMER_SLOTS if rng.random() < 0.25 else SLOTS
     layers = [rng.choice([*names]) for names, chance in slots if rng.random() < chance]
+    if rng.random() < 0.15:  # a mobile network's block comes first
+        layers[:0] = [rng.choice([*names]) for names in (NORMS, ACTIVATIONS, DEPTHWISE)]
     if rng.random() < 0.2:
         rng.shuffle(layers)
     return tuple(layers) if (NOISE | NORMS | ROW_NORMS).keys() & layers else draw_layers(rng)

@@ -27,6 +27,7 @@ STACKS = [
     ("linear", "dropout", "add", "layer norm"),
     ("attention", "drop path", "add", "rms norm"),
     ("dropout add norm",),
+    ("norm", "relu6", "depthwise", "norm", "relu6"),
     ("geometry",),
     ("colour",),
     ("mixup",),
