@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import resource
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -16,13 +17,17 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fastreg
+from benchmarks import cnns
 from benchmarks.native import ROOT
 from fastreg.bench import measure, report
 from fastreg.bench.case import OURS, TOLERANCE, Group, Settings, Target, WrongResult, compiled
+from fastreg.pipeline.allocator import keep_freed_memory
 from fastreg.tools.compare import differences
 from fastreg.tools.timing import saved_bytes
 
 RESULTS = ROOT / "benchmarks" / "results" / "models"
+HEAP_KEPT = "heap kept"
+_SETTLING_STEPS = 2  # while the heap grows to the size that it keeps
 
 
 def forward_backward(model, forward, inputs, dtype):
@@ -77,6 +82,20 @@ MODELS = {
     ),
 }
 
+
+def _cnn(name, network, layout):
+    title = f"{network.title}, {network.batch}×{network.side}², {str(layout).split('.')[1].removesuffix('_format')}"
+    build, step = partial(cnns.build, name, network, layout), partial(cnns.step, network)
+    requires = (network.source,) * (network.source != "reference")
+    return Model(title, build, (Target(network.target),), backend=network.backend, step=step, requires=requires)
+
+
+for _name, _network in (cnns.TUNED | cnns.UNTUNED).items():
+    MODELS[_name] = _cnn(_name, _network, torch.channels_last)
+    MODELS[f"{_name}_contiguous"] = _cnn(_name, _network, torch.contiguous_format)
+    if _name in cnns.TUNED:
+        MODELS[f"{_name}_bfloat16"] = MODELS[_name]._replace(dtype=torch.bfloat16, targets=(Target(),))
+
 _step = None  # in a side's process
 
 
@@ -111,35 +130,55 @@ def prepare(name, side):
 
 
 def time_step():
-    start = perf_counter()
+    """Seconds, and page faults."""
+    faults, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, perf_counter()
     _step()
-    return perf_counter() - start
+    return perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
 
 
 def _process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    """Forked from a server that has only imported the libraries."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torchvision", "timm"])
+    return ProcessPoolExecutor(1, context)
 
 
-def run(name, sides, rounds):
+def _take_turns(processes, rounds):
     """The sides take one step each in turn, so that a change in the machine's speed affects them all alike."""
+    samples = {side: [] for side in processes}
+    for _ in range(rounds):
+        for side, process in processes.items():
+            samples[side].append(process.submit(time_step).result())
+    return samples
+
+
+def run(name, sides, rounds, heap_kept=False):
+    """The samples of each case, and the bytes that each side saves."""
     with ExitStack() as stack:
         processes = {side: stack.enter_context(_process()) for side in sides}
         prepared = {side: process.submit(prepare, name, side) for side, process in processes.items()}
         saved = {side: future.result() for side, future in prepared.items()}
-        samples = {side: [] for side in sides}
-        for _ in range(rounds):
-            for side, process in processes.items():
-                samples[side].append(process.submit(time_step).result())
-    return samples, saved
+        cases = {name: _take_turns(processes, rounds)}
+        if heap_kept:
+            for process in processes.values():
+                process.submit(keep_freed_memory).result()
+            _take_turns(processes, _SETTLING_STEPS)
+            cases[HEAP_KEPT] = _take_turns(processes, rounds)
+    return cases, saved
 
 
-def result_of(name, samples, saved):
-    row = MODELS[name]
-    seconds = {side: statistics.median(taken) for side, taken in samples.items()}
-    case = {"name": name, "seconds": seconds, "samples": samples, "saved_bytes": saved}
-    case |= {"copy_seconds": None, "ceiling_share": None, "notes": {}}
+def _case(name, taken, saved):
+    samples, faults = ({side: [pair[i] for pair in pairs] for side, pairs in taken.items()} for i in range(2))
+    seconds, faults = ({side: statistics.median(values) for side, values in each.items()} for each in (samples, faults))
+    case = {"name": name, "seconds": seconds, "samples": samples, "saved_bytes": saved, "page_faults": faults}
+    return case | {"copy_seconds": None, "ceiling_share": None, "notes": {}}
+
+
+def result_of(name, taken, saved):
+    row, cases = MODELS[name], [_case(case, pairs, saved) for case, pairs in taken.items()]
     conditions = measure.conditions(Settings(dtype=row.dtype), {})
-    return measure.group_result(Group(name, row.title, (), row.targets, row.requires), conditions, [case])
+    targets = [target._replace(cases=name) for target in row.targets] if len(cases) > 1 else row.targets
+    return measure.group_result(Group(name, row.title, (), targets, row.requires), conditions, cases)
 
 
 def main():
@@ -147,6 +186,8 @@ def main():
     parser.add_argument("names", nargs="+", choices=MODELS, metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=7, help="timed steps of each side")
     parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, and record nothing")
+    parser.add_argument("--record", action="store_true", help="record even without Inductor")
+    parser.add_argument("--heap-kept", action="store_true", help="then time again, with glibc keeping freed memory")
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
     parser.add_argument("--check", action="store_true", help="only hold fastreg's step against stock's")
     arguments = parser.parse_args()
@@ -159,9 +200,9 @@ def main():
         elif arguments.warm:
             run(name, [side for side in sides if side != "eager"], 0)
         else:
-            result = result_of(name, *run(name, sides, arguments.rounds))
+            result = result_of(name, *run(name, sides, arguments.rounds, arguments.heap_kept))
             print(report.case_table(result), report.markdown(report.summary_rows(result)), sep="\n\n", end="\n\n")
-            if not arguments.no_compile:
+            if arguments.record or not arguments.no_compile:
                 RESULTS.mkdir(exist_ok=True)
                 text = json.dumps(result, indent=1, ensure_ascii=False)
                 (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")

@@ -219,6 +219,7 @@ _LAYERS: dict[str, Callable[[Library, Case], Module]] = {
     "RMSNorm": partial(_row_norm, "RMSNorm"),
     "Dropout → + → LayerNorm": _dropout_add_norm,
     "attention": lambda nn, case: nn.Attention(case.rate),
+    "BatchNorm → DropPath → + → ReLU": lambda nn, case: nn.NormAddRelu(_norm(nn, case), nn.DropPath(case.rate)),
     "pool 2": lambda nn, case: nn.MaxPool2d(2, ceil_mode=case.ceil_mode),
     "pool 3": lambda nn, case: nn.MaxPool2d(3, 2, 1),
     "depthwise 3": partial(_depthwise, 3, 1),
@@ -267,6 +268,13 @@ CATALOGUE = {
         bench=Bench((5, 2), 2.5, title="BatchNorm → + residual → ReLU"),
         ways=("backend",),  # nothing else fuses an add
         launches=4,
+    ),
+    "bn_path_add_relu": Entry(
+        "BatchNorm → DropPath → + → ReLU",
+        inputs=lambda case: [case.shape] * 2,
+        checks={"norm > drop path > add > relu, channels last": _LAST},
+        ways=(),
+        launches=5,
     ),
     "bn_relu_dropout": Entry("BatchNorm → ReLU → Dropout", ways=(), launches=4),
     "relu_bn_pool": Entry(

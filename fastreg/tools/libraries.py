@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from fastreg import augment, nn, training
 from fastreg.ops.chain import Chain, NormState, run_chain
+from fastreg.ops.masking import path_factors
 
 Library = SimpleNamespace
 
@@ -30,12 +31,13 @@ class Call(Module):
 
 
 class NormAddRelu(Module):
-    def __init__(self, norm: torch.nn.BatchNorm2d) -> None:
+    def __init__(self, norm: torch.nn.BatchNorm2d, path: Any = None) -> None:
         super().__init__()
-        self.norm = norm
+        self.norm, self.path = norm, path
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.norm(x).add_(residual).relu_()
+        y = self.norm(x)
+        return (y if self.path is None else self.path(y)).add_(residual).relu_()
 
 
 class FusedNormAddRelu(NormAddRelu):
@@ -46,7 +48,9 @@ class FusedNormAddRelu(NormAddRelu):
         state = NormState(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
         statistics = "batch" if norm.training else "running"
         chain = Chain(norm=statistics, residual=True, post="relu", momentum=norm.momentum, eps=norm.eps)
-        return run_chain(chain, x, residual, state)
+        if self.path is None or not self.training:
+            return run_chain(chain, x, residual, state)
+        return run_chain(chain._replace(drop_path=True), x, residual, state, factors=path_factors(x, self.path.p))
 
 
 class DropoutAddNorm(Module):

@@ -22,7 +22,7 @@ def check_launch(case, launch, target):
     name, code = launch.compiled.name.removeprefix("fastreg_"), offline.read_code(launch.compiled)
     where = f"{case}, {name}: {code}"
     assert code.spilled_bytes <= (SINE_TABLE_BYTES if name == "augment" else 0), where
-    if name in NARROW_KERNELS:
+    if name in NARROW_KERNELS or launch.tensors[0].shape == case.shape[:1]:  # the latter draws drop path's factors
         return
     assert code.barriers == 0 or name == "count_kept", where
     pooled = "pool" in case.op
