@@ -60,16 +60,16 @@ def transformer_encoder():
     return torch.nn.TransformerEncoder(layer, 2), (torch.randn(32, 256, 128),)
 
 
-def hub_model(name, batch, length):
+def hub_model(name, batch, length, **config):
     """The body of a model from the hub, on full sequences."""
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(name, use_cache=False).train()
+    model = AutoModel.from_pretrained(name, use_cache=False, **config).train()
     return model, (torch.randint(model.config.vocab_size, (batch, length)),)
 
 
-_minilm = partial(hub_model, "sentence-transformers/all-MiniLM-L6-v2", 16, 256)
-_distilgpt2 = partial(hub_model, "distilbert/distilgpt2", 2, 1024)
+_MINILM, _DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+_minilm, _distilgpt2 = partial(hub_model, _MINILM, 16, 256), partial(hub_model, _DISTILGPT2, 2, 1024)
 _from_hub = partial(Model, requires=("transformers",))
 
 MODELS = {
@@ -79,6 +79,19 @@ MODELS = {
     "distilgpt2": _from_hub("distilgpt2's body, 2×1,024", _distilgpt2, (Target(), Target(quantity="saved_bytes"))),
     "distilgpt2_bfloat16": _from_hub(
         "distilgpt2's body, 2×1,024", _distilgpt2, (Target(2.3), Target(3, quantity="saved_bytes")), torch.bfloat16
+    ),
+    # For processors without bfloat16 instructions, where a whole step takes torch minutes.
+    "minilm_layer_bfloat16": _from_hub(
+        "One layer of all-MiniLM-L6-v2, 4×256",
+        partial(hub_model, _MINILM, 4, 256, num_hidden_layers=1),
+        (Target(),),
+        torch.bfloat16,
+    ),
+    "distilgpt2_layer_bfloat16": _from_hub(
+        "One layer of distilgpt2, 1×1,024",
+        partial(hub_model, _DISTILGPT2, 1, 1024, n_layer=1),
+        (Target(), Target(quantity="saved_bytes")),
+        torch.bfloat16,
     ),
 }
 
