@@ -224,6 +224,9 @@ class DepthwiseForward(_Direction):
         launch = kernels.prepare_forward(call.settings.depthwise, Forward(*like, *out))
         return lambda t, out: launch((*t, *out))
 
+    def preferred(self, call: Call, t: Inputs) -> route.Route | None:
+        return route.for_depthwise(t.x, call.settings.depthwise, is_channels_last(call.shape or (), call.strides or ()))
+
     def reference(self, call: Call, t: Inputs) -> Tensor:
         """Step by step. Each side goes to the chain."""
         return _in_steps(call.settings.depthwise, t, reference.run if call.backend == "torch" else run_chain, cast=True)

@@ -25,6 +25,7 @@ from torch.autograd import forward_ad
 from fastreg import torch_internals as internals
 from fastreg.ops.layout import dense_strides, sharing
 from fastreg_kernels.chain import Chain
+from fastreg_kernels.depthwise import Depthwise
 
 BACKENDS = ("auto", "numba", "triton", "torch")
 KERNEL_BACKENDS = ("numba", "triton")
@@ -35,6 +36,7 @@ _SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication is as fast, 
 _BFLOAT16_MASK_BYTES = 2 << 20  # the same where torch's arithmetic is slow
 _COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs some 50 µs a call
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
+_FEW_CHANNELS = 16  # below it the depthwise kernel moves single elements
 FEW_DECISIONS = 16384
 _FEW_QUERIES, _FEW_SCORES = 16, 1 << 16  # a vector of attention's kernel holds 16 queries
 
@@ -212,6 +214,15 @@ def for_shared_mask(x: Tensor, axes: int, kind: str) -> Route | None:
         return Route("numba", "the kernel would first copy the input")
     shared = sharing(x.shape, x.stride(), axes)
     return Route("numba", "its rows are narrow") if shared is None or 1 < shared.inner < _NARROW_ROW else None
+
+
+def for_depthwise(x: Tensor, depthwise: Depthwise, channels_last: bool) -> Route | None:
+    if depthwise.head_norm or depthwise.tail_norm or x.dtype != torch.float32 or x.dim() != 4:
+        return None
+    tuned = channels_last and depthwise.size == 3 and depthwise.stride == 2
+    if tuned or certainly(x.shape[1] < _FEW_CHANNELS):
+        return Route("numba", "without a norm beside it, torch's convolution is as fast")
+    return None
 
 
 def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:

@@ -156,6 +156,14 @@ def test_autocast_casts_and_nothing_else_does(convolved):
         model(x.bfloat16())
 
 
+@pytest.mark.parametrize("default_dtype", [torch.float32], indirect=True)
+def test_a_lone_convolution_stays_torchs_where_that_is_as_fast(convolved):
+    model = fastreg.convert(nn.Sequential(depthwise(stride=2))).to(memory_format=torch.channels_last)
+    assert_like_stock(model, maps(SHAPE))
+    assert "as fast" in entries(model)[0].reason
+    assert not convolved
+
+
 def test_a_norm_of_another_rank_raises_as_in_torch():
     with pytest.raises(ValueError, match="expected 2D or 3D input"):
         fastreg.convert(nn.Sequential(nn.BatchNorm1d(16), depthwise()))(maps(SHAPE))

@@ -13,12 +13,14 @@ from fastreg_kernels.cpu.depthwise.backward_kernel import SUMS, backward_kernel
 from fastreg_kernels.cpu.depthwise.forward_kernel import MOMENTS, forward_kernel
 from fastreg_kernels.cpu.depthwise.norms import backward_tensors, forward_tensors, numbers_of, stages_of
 from fastreg_kernels.cpu.depthwise.plan import Plan, make_plan
+from fastreg_kernels.cpu.depthwise.walk import MERGE, START, SWEEP
 from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.runtime import Kernel, Step
+from fastreg_kernels.cpu.simd import LANES
 from fastreg_kernels.depthwise import Backward, Depthwise, Forward, Launch
 
 _GRAIN = 1 << 17  # multiplications that are worth a thread
-_FINISHED = 1024  # vectors of partial sums that are
+_FINISHED = 1024  # the same for vectors of partial sums
 
 
 def _plan(settings: Depthwise, x: Tensor, backward: bool) -> Plan:
@@ -35,23 +37,22 @@ def _sweep(
         **tensors,
         partials=partials if rows else None,
         scratch=placeholder(dtype),
-        counter=placeholder(torch.int64),
         plan=plan,
         head=numbers_of(head, float(plan.batch * plan.height * plan.width)),
         tail=numbers_of(tail, float(plan.batch * positions)),
     )
     work = plan.batch * positions * plan.channels * plan.taps
     most_threads = max(1, min(plan.groups * plan.splits, work // _GRAIN))
-    new_partials, new_counter = allocator(partials), allocator(placeholder(torch.int64, 1))
+    new_partials, merged = allocator(partials), 1 + _FINISHED // (plan.splits * rows + 4)
 
     @functools.cache
     def for_threads(threads: int) -> Callable[..., Any]:
-        run = bound.reusable(Step(threads), Step(plan.blocks, 1 + _FINISHED // (plan.splits * rows + 4), 1))
-        new_scratch = allocator(placeholder(dtype, threads, plan.scratch))
+        run = bound.reusable(Step(1, 1, START), Step(threads, 1, SWEEP), Step(plan.blocks, merged, MERGE))
+        new_scratch = allocator(placeholder(dtype, LANES + threads * plan.scratch))
 
         def launch(*given: Tensor | None) -> Any:
             sums = new_partials() if rows else None
-            run(*given, sums, new_scratch(), new_counter().zero_())
+            run(*given, sums, new_scratch())
             return sums
 
         return launch

@@ -11,12 +11,11 @@ from typing import Any
 from fastreg_kernels.cpu.attention.flow import Variable, span, when
 from fastreg_kernels.cpu.chain import norm
 from fastreg_kernels.cpu.depthwise.forward_kernel import Side
-from fastreg_kernels.cpu.depthwise.walk import Band, Block, Rows, Workspace, as_chain, get, put, zero
+from fastreg_kernels.cpu.depthwise.walk import Band, Block, Rows, Workspace, as_chain, get, in_stages, put, zero
 from fastreg_kernels.cpu.depthwise.window import Window, add_filter_sums, correlate
 from fastreg_kernels.cpu.formulas import activate, differentiate, norm_gradient, normalised
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, fma, maximum, minimum, splat, where
-from fastreg_kernels.cpu.staging import staged
 
 SUMS = 3  # rows that a split leaves in `a.partials` before its taps': the head's two, as a chain's, and the bias's
 
@@ -154,19 +153,8 @@ def _finish(head: Side, a: Any, channel: Value) -> None:
 
 @kernel
 def backward_kernel(head: Side, tail: Side, in_place: bool) -> Body:
-    """Stage 0 has a task for each thread, and stage 1 for each block."""
+    def sweep(a: Any, space: Workspace) -> None:
+        visit = partial(_visit, head, tail, [None] * 4 if in_place else space.stages, a, space)
+        space.work(partial(_prepare, head, tail, a), visit, partial(_report, a))
 
-    @staged
-    def run(a: Any, begin: Value, end: Value) -> None:
-        with when(a.stage == 0):
-            space = Workspace(a, begin)
-            visit = partial(_visit, head, tail, [None] * 4 if in_place else space.stages, a, space)
-            space.work(partial(_prepare, head, tail, a), visit, partial(_report, a))
-        with when(a.stage == 1):
-            for block in span(begin, end):
-                _finish(head, a, block * LANES)
-
-    def body(begin: int, end: int, a: Any) -> None:
-        run(a, begin, end)
-
-    return body
+    return in_stages(sweep, partial(_finish, head))

@@ -13,6 +13,7 @@ from fastreg_kernels.cpu.depthwise.walk import (
     as_chain,
     first_row,
     get,
+    in_stages,
     put,
     rounded,
     units_of,
@@ -22,7 +23,6 @@ from fastreg_kernels.cpu.depthwise.window import Window, correlate
 from fastreg_kernels.cpu.formulas import activate, normalised
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, fma, maximum, minimum, splat, where
-from fastreg_kernels.cpu.staging import staged
 
 Side = tuple[str, str]  # its norm and its activation
 MOMENTS = 3  # rows that a split leaves in `a.partials`: its pivot, and the sums of z - pivot and of the squares
@@ -140,19 +140,10 @@ def _finish(head: Side, tail: Side, a: Any, channel: Value) -> None:
 
 @kernel
 def forward_kernel(head: Side, tail: Side, in_place: bool) -> Body:
-    """Stage 0 has a task for each thread, and stage 1 for each block. Without a tail, `a.z` is the result."""
+    """Without a tail, `a.z` is the result."""
 
-    @staged
-    def run(a: Any, begin: Value, end: Value) -> None:
-        with when(a.stage == 0):
-            space = Workspace(a, begin)
-            visit = partial(_visit, head, tail, [None] * 3 if in_place else space.stages, a, space)
-            space.work(partial(_prepare, head, tail, a), visit, partial(_report, a))
-        with when(a.stage == 1):
-            for block in span(begin, end):
-                _finish(head, tail, a, block * LANES)
+    def sweep(a: Any, space: Workspace) -> None:
+        visit = partial(_visit, head, tail, [None] * 3 if in_place else space.stages, a, space)
+        space.work(partial(_prepare, head, tail, a), visit, partial(_report, a))
 
-    def body(begin: int, end: int, a: Any) -> None:
-        run(a, begin, end)
-
-    return body
+    return in_stages(sweep, partial(_finish, head, tail))

@@ -11,7 +11,11 @@ from fastreg_kernels.cpu.attention.matrices import BAND, Matrix, transpose
 from fastreg_kernels.cpu.buffer import Buffer, stack_buffer
 from fastreg_kernels.cpu.chain.walks import Coefficients
 from fastreg_kernels.cpu.depthwise.plan import STATE, TILE
+from fastreg_kernels.cpu.runtime import Body
 from fastreg_kernels.cpu.simd import LANES, Value, first_lanes, maximum, minimum, splat, where
+from fastreg_kernels.cpu.staging import staged
+
+START, SWEEP, MERGE = range(3)  # a kernel's stages, of one task, one for each thread, and one for each block
 
 _COEFFICIENTS = {"head": 0, "tail": 3}  # where a block's state has them: the head needs no tilt or offset
 _SUMS = 8  # and three vectors of float64
@@ -112,10 +116,34 @@ def first_row(plan: Any, unit: Value) -> Value:
     return unit * plan.out_height // plan.pieces
 
 
+def _counter(a: Any) -> Buffer:
+    """Of the tasks that are taken. It has the first vector of the scratch space."""
+    return a.scratch.view(torch.int64)
+
+
+def in_stages(sweep: Callable[[Any, "Workspace"], None], finish: Callable[[Any, Value], None]) -> Body:
+    """A kernel body. `finish` gets the first of a vector of channels."""
+
+    @staged
+    def run(a: Any, begin: Value, end: Value) -> None:
+        with when(a.stage == START):
+            _counter(a)[0] = 0
+        with when(a.stage == SWEEP):
+            sweep(a, Workspace(a, begin))
+        with when(a.stage == MERGE):
+            for block in span(begin, end):
+                finish(a, block * LANES)
+
+    def body(begin: int, end: int, a: Any) -> None:
+        run(a, begin, end)
+
+    return body
+
+
 class Workspace:
     def __init__(self, a: Any, thread: Value) -> None:
         p, self._a = a.plan, a
-        self.rings = a.scratch + thread * p.scratch
+        self.rings = a.scratch + (LANES + thread * p.scratch)
         self.lines = [self.rings + (p.rings + i * p.line) * LANES for i in range(2)]
         self.stages = [self.lines[1] + (p.line + i * p.staged) * LANES for i in range(4)]
         self.states = self.stages[3] + p.staged * LANES
@@ -135,7 +163,7 @@ class Workspace:
         """Take tasks until none is left. `visit` also learns whether the band is its task's first."""
         a, p = self._a, self._a.plan
         prepared = Variable(integer(-1))
-        for task in claimed(a.counter, p.groups * p.splits, integer(1)):
+        for task in claimed(_counter(a), p.groups * p.splits, integer(1)):
             group, split = task // p.splits, task % p.splits
             with when(prepared.value != group):
                 prepared.value = group
@@ -168,19 +196,17 @@ class Rows:
         height, self._width = (p.out_height, p.out_width) if small else (p.height, p.width)
         self._plan, self._count, area = p, (bottom - top) * self._width, height * self._width
         maps, coming = tensor + band.sample * area * p.channels, bottom * self._width
-        # The next band's vector i lies at (i % LANES) * inner + (i // LANES) * outer.
         if stage is None:
             self._map = maps + block.channel
             # A sole group's blocks share out the next band in the order of memory, whoever will use which part.
             share = p.band * (1 if small else p.stride) * self._width
             self._coming = maps + (coming * p.channels + block.channel * where(p.groups == 1, share, 1))
             self._inner = where(p.groups == 1, LANES, p.channels)
-            self._outer = self._inner * LANES
         else:
             strides = where(p.planar != 0, area, 1), where(p.planar != 0, 1, p.channels)
             self._planes = Matrix(maps, *strides).at(block.channel, top * self._width)
             self._coming = maps + (block.channel * area + where(bottom == height, area * p.channels, coming))
-            whole = self._count == area
+            whole = self._count == area  # the next band's vector i is at (i % LANES) * inner + (i // LANES) * outer
             self._inner, self._outer = where(whole, LANES, area), where(whole, integer(LANES * LANES), LANES)
         self._prefetched = Variable(integer(0))
 
@@ -195,10 +221,13 @@ class Rows:
     def prefetch(self) -> None:
         """Another TILE vectors of the next band. It is called amid the arithmetic, which hides the wait."""
         done = self._prefetched.value
-        start = self._coming + ((done & (LANES - 1)) * self._inner + (done >> 4) * self._outer)
+        if self._stage is None:
+            start, self._prefetched.value = self._coming + done, done + TILE * self._inner
+        else:
+            start = self._coming + ((done & (LANES - 1)) * self._inner + (done >> 4) * self._outer)
+            self._prefetched.value = done + TILE
         for i in range(TILE):
             start.prefetch(i * self._inner)
-        self._prefetched.value = done + TILE
 
     def fetch(self) -> "Rows":
         self._transpose(True)
