@@ -86,10 +86,9 @@ def _gelu(self: Any, input: Tensor) -> Tensor:
 
 
 def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    weight = self.weight
-    if hidden_states.dtype != weight.dtype:  # the result then has the weight's
-        return stock_class(type(self)).forward(self, hidden_states)  # type: ignore[attr-defined]
-    return F.rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon).to(weight.dtype)
+    """The result has the weight's dtype. The input is not narrowed to it, as T5's overflows float16."""
+    weight, wide = self.weight, torch.result_type(hidden_states, self.weight)
+    return F.rms_norm(hidden_states.to(wide), weight.shape, weight.to(wide), self.variance_epsilon).to(weight.dtype)
 
 
 # Layers that spell out by hand what one kernel does.

@@ -149,6 +149,14 @@ def test_eager_attention_can_still_be_chosen_for_its_weights(name, attended):
     assert attended == [0.1] * 2
 
 
+@pytest.mark.parametrize(("weight", "input"), [(torch.float32, torch.bfloat16), (torch.float16, torch.float32)])
+def test_t5s_norm_in_mixed_precision_and_captured(weight, input):
+    stock, x = build("t5").encoder.final_layer_norm.to(weight), 1e6 * torch.randn(3, 16, dtype=input)
+    layer = fastreg.convert(copy.deepcopy(stock))
+    for each in (layer, torch.jit.script(layer), torch.fx.symbolic_trace(layer)):
+        assert_close(each(x), stock(x))
+
+
 @every_model
 def test_revert_undoes_it_all(name):
     model, inputs = build(name), batch()
