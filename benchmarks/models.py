@@ -88,8 +88,8 @@ MODELS = {
         torch.bfloat16,
     ),
     "distilgpt2_layer_bfloat16": _from_hub(
-        "One layer of distilgpt2, 1×1,024",
-        partial(hub_model, _DISTILGPT2, 1, 1024, n_layer=1),
+        "One layer of distilgpt2, 1×256",
+        partial(hub_model, _DISTILGPT2, 1, 256, n_layer=1),
         (Target(), Target(quantity="saved_bytes")),
         torch.bfloat16,
     ),
