@@ -130,8 +130,9 @@ def has_view(layer: Module) -> bool:
 
 
 def convert_layer(layer: Module) -> None:
-    if _path(type(layer)) in _FORWARDS:
-        layer.__class__ = _stand_in(type(layer))
+    kind: type = type(layer)
+    if _path(kind) in _FORWARDS:
+        layer.__class__ = _stand_in(kind)
     elif attends(layer) and not has_view(layer):
         vars(layer)["config"] = _ConfigView(layer.config)
 
