@@ -72,7 +72,8 @@ def fuse(graph: fx.Graph) -> None:
             tail, _, tail_state = side
         *earlier, last = members
         last.meta["fastreg"] = Note([origin for member in members for origin in _origins(member)], "")
-        arguments = between(head, *depthwise[:3], tail), x, filters, bias, head_state, tail_state
+        whole = between(head, depthwise.size, depthwise.stride, depthwise.padding, tail)
+        arguments = whole, x, filters, bias, head_state, tail_state
         last.op, last.target, last.args, last.kwargs = "call_function", run_depthwise, arguments, {}
         for member in reversed(earlier):
             graph.erase_node(member)

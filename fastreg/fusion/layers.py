@@ -15,8 +15,7 @@ from fastreg.fusion.matcher import Convolution, Norm, Run
 from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op
-from fastreg.ops.depthwise import Depthwise, between, is_side, plan_depthwise
-from fastreg.ops.depthwise import Inputs as DepthwiseInputs
+from fastreg.ops.depthwise import Depthwise, DepthwiseInputs, between, is_side, plan_depthwise
 
 # For `explain`. It is told of each chain that runs, with its backend, and of each reason to call layers unfused.
 Observer = Callable[[Sequence[nn.Module], Chain | Depthwise | None, str], None] | None
@@ -123,7 +122,7 @@ def _with_neighbours(parts: list[Any], runs: list[Any]) -> list[Any]:
             after += 1
         head = side(joined[-before]) if len(joined) >= before else Chain()
         tail = side(rest[after - 1]) if rest else Chain()
-        apart = [part]
+        apart: list[Any] = [part]
         if head.norm:
             joined, apart = joined[:-before], joined[-before:] + apart
         if tail.norm:

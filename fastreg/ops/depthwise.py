@@ -14,7 +14,16 @@ from fastreg.ops.layout import is_channels_last, standard_strides, strides_for
 from fastreg.ops.op import Launch, Op
 from fastreg_kernels.depthwise import SIZES, STRIDES, Backward, Depthwise, Forward, between, is_side
 
-__all__ = ["Depthwise", "Inputs", "between", "depthwise_op", "fits", "is_side", "plan_depthwise", "run_depthwise"]
+__all__ = [
+    "Depthwise",
+    "DepthwiseInputs",
+    "between",
+    "depthwise_op",
+    "fits",
+    "is_side",
+    "plan_depthwise",
+    "run_depthwise",
+]
 
 _CPU_ONLY = "only the CPU has a kernel for depthwise convolutions"
 
@@ -24,7 +33,7 @@ class Settings(NamedTuple):
     channels_last: bool = False  # whatever x's layout is, as torch's result is for filters in that layout
 
 
-class Inputs(NamedTuple):
+class DepthwiseInputs(NamedTuple):
     x: Tensor
     filters: Tensor
     bias: Tensor | None = None
@@ -43,7 +52,7 @@ class Inputs(NamedTuple):
         return NormState(*self[3:8]), NormState(*self[8:])
 
 
-class Outputs(NamedTuple):
+class DepthwiseOutputs(NamedTuple):
     y: Tensor
     z: Tensor | None
     stats: Tensor | None
@@ -110,7 +119,7 @@ def _stats(call: Call) -> Spec | None:
     return Spec((2, 2, (call.shape or ())[1]), torch.float64) if depthwise.head_norm or depthwise.tail_norm else None
 
 
-def _in_steps(depthwise: Depthwise, t: Inputs, side: Callable[..., Tensor], cast: bool) -> Tensor:
+def _in_steps(depthwise: Depthwise, t: DepthwiseInputs, side: Callable[..., Tensor], cast: bool) -> Tensor:
     """`side(chain, x, None, state)` runs a head or a tail. With `cast`, the filters take the dtype of halves."""
     x, filters, bias = t[:3]
     head, tail = t.states()
@@ -171,26 +180,26 @@ class DepthwiseBackward(_Direction):
             found = {
                 name: value.view_as(value) for name in Gradients._fields if (value := getattr(t, name)) is not None
             }
-            running = {}
+            running: dict[str, Tensor] = {}
             for index, (side, norm) in enumerate((("head", depthwise.head_norm), ("tail", depthwise.tail_norm))):
                 if norm == "running" and t.stats is not None:
                     affine = [found[name].dtype for name in (f"{side}_weight", f"{side}_bias") if name in found]
                     stats = t.stats[index].to(affine[0] if affine else torch.promote_types(t.x.dtype, torch.float))
                     running |= {f"{side}_mean": stats[0], f"{side}_var": stats[1]}
-            y = _in_steps(depthwise, Inputs(**found, **running), reference.run, cast=True)
+            y = _in_steps(depthwise, DepthwiseInputs(**found, **running), reference.run, cast=True)
         tracked = {name: value for name, value in found.items() if value.requires_grad}
         grads = torch.autograd.grad(y, list(tracked.values()), t.grad_y, create_graph=create_graph) if tracked else ()
         return tuple(map(dict(zip(tracked, grads, strict=True)).get, Gradients._fields))
 
 
 class DepthwiseForward(_Direction):
-    name, Inputs, Outputs = "depthwise", Inputs, Outputs
+    name, Inputs, Outputs = "depthwise", DepthwiseInputs, DepthwiseOutputs
     mutable = ("head_mean", "head_var", "head_batches", "tail_mean", "tail_var", "tail_batches")
 
     def strides(self, settings: Settings, x: Tensor) -> tuple[int, ...]:
         return strides_for(x.shape, True) if settings.channels_last and x.dim() == 4 else standard_strides(x)
 
-    def obstacle(self, call: Call, t: Inputs) -> str | None:
+    def obstacle(self, call: Call, t: DepthwiseInputs) -> str | None:
         if reason := super().obstacle(call, t):
             return reason
         depthwise, statistics = call.settings.depthwise, [getattr(t, name) for name in self.mutable]
@@ -206,12 +215,12 @@ class DepthwiseForward(_Direction):
                 return "eps is not positive"
         return None
 
-    def expects(self, call: Call, t: Inputs) -> Any:
+    def expects(self, call: Call, t: DepthwiseInputs) -> Any:
         depthwise, dtype, (head, tail) = call.settings.depthwise, t.x.dtype, t.states()
         norms = *_norm(call, depthwise.head_norm, dtype, head), *_norm(call, depthwise.tail_norm, dtype, tail)
         return call.like(dtype), *_convolution(call, t), *norms
 
-    def outputs(self, call: Call, t: Inputs) -> Any:
+    def outputs(self, call: Call, t: DepthwiseInputs) -> Any:
         y, norm = _output(call, t.x.dtype), call.settings.depthwise.tail_norm
         return y, y if norm == "batch" or (norm and call.wanted) else None, _stats(call)
 
@@ -219,15 +228,15 @@ class DepthwiseForward(_Direction):
         head, tail = call.settings.depthwise.head_norm, call.settings.depthwise.tail_norm
         return (*self.mutable[:3],) * (head == "batch") + (*self.mutable[3:],) * (tail == "batch")
 
-    def prepare(self, call: Call, like: Inputs, out: Outputs) -> Launch:
+    def prepare(self, call: Call, like: DepthwiseInputs, out: DepthwiseOutputs) -> Launch:
         kernels = route.kernels(call.backend, "depthwise")
         launch = kernels.prepare_forward(call.settings.depthwise, Forward(*like, *out))
         return lambda t, out: launch((*t, *out))
 
-    def preferred(self, call: Call, t: Inputs) -> route.Route | None:
+    def preferred(self, call: Call, t: DepthwiseInputs) -> route.Route | None:
         return route.for_depthwise(t.x, call.settings.depthwise, is_channels_last(call.shape or (), call.strides or ()))
 
-    def reference(self, call: Call, t: Inputs) -> Tensor:
+    def reference(self, call: Call, t: DepthwiseInputs) -> Tensor:
         """Step by step. Each side goes to the chain."""
         return _in_steps(call.settings.depthwise, t, reference.run if call.backend == "torch" else run_chain, cast=True)
 
@@ -236,13 +245,13 @@ class DepthwiseForward(_Direction):
 
     def backward(self, call: Call, grad_y: Tensor, **saved: Any) -> Any:
         grads = backward_op.run(call, Saved(grad_y, **saved))
-        return Inputs(*grads[:5], None, None, None, *grads[5:])
+        return DepthwiseInputs._make((*grads[:5], None, None, None, *grads[5:], None, None, None))
 
 
 depthwise_op, backward_op = DepthwiseForward(), DepthwiseBackward()
 
 
-def plan_depthwise(depthwise: Depthwise, t: Inputs) -> tuple[Callable[[], Tensor], str | None]:
+def plan_depthwise(depthwise: Depthwise, t: DepthwiseInputs) -> tuple[Callable[[], Tensor], str | None]:
     """What gives the result of torch's layers on these tensors, and why if that is not the kernel."""
     x, dtype, reason = t.x, t.filters.dtype, None
     if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
@@ -269,4 +278,4 @@ def run_depthwise(
     tail: NormState = NO_NORM,
 ) -> Tensor:
     """In one op where a kernel can, otherwise step by step, raising what torch raises."""
-    return plan_depthwise(depthwise, Inputs(x, filters, bias, *head, *tail))[0]()
+    return plan_depthwise(depthwise, DepthwiseInputs(x, filters, bias, *head, *tail))[0]()

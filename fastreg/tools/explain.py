@@ -15,8 +15,7 @@ from fastreg.fusion.convert import is_fusing
 from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op, run_chain
-from fastreg.ops.depthwise import Depthwise, plan_depthwise, run_depthwise
-from fastreg.ops.depthwise import Inputs as DepthwiseInputs
+from fastreg.ops.depthwise import Depthwise, DepthwiseInputs, plan_depthwise, run_depthwise
 from fastreg.ops.dropout import Noise, Noised, perturb, perturb_op
 from fastreg.tools import blocks, huggingface
 from fastreg.tools.convert import convert, modules_of

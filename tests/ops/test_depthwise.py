@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fastreg
 from fastreg.ops.chain import NO_NORM, Chain, NormState, reference
-from fastreg.ops.depthwise import Inputs, Settings, between, depthwise_op
+from fastreg.ops.depthwise import DepthwiseInputs, Settings, between, depthwise_op
 from tests.ops.oracle import exact, norm_state
 from tests.support import LAYOUTS, assert_matches
 
@@ -29,7 +29,7 @@ def make(settings, shape, layout=LAST, dtype=torch.float32, bias=False):
     filters = (torch.randn(channels, 1, settings.size, settings.size) / settings.size).to(dtype).to(wide)
     bias = torch.randn(channels).to(dtype).to(wide).requires_grad_() if bias else None
     head, tail = (norm_state(channels, wide) if norm else NO_NORM for norm in (settings.head_norm, settings.tail_norm))
-    return Inputs(x, filters.requires_grad_(), bias, *head, *tail)
+    return DepthwiseInputs(x, filters.requires_grad_(), bias, *head, *tail)
 
 
 def in_torch(settings, t, dtype=torch.float64):
@@ -47,7 +47,7 @@ def leaves(t):
 
 
 def check(settings, t):
-    dtype, expected = t.x.dtype, Inputs(*map(exact, t))
+    dtype, expected = t.x.dtype, DepthwiseInputs(*map(exact, t))
     y, wanted = depthwise_op(Settings(settings), t), in_torch(settings, expected, dtype)
     assert y.dtype == dtype
     assert y.is_contiguous(memory_format=torch.contiguous_format if t.x.is_contiguous() else LAST)
@@ -118,7 +118,7 @@ def test_a_large_mean_does_not_cancel_in_the_statistics():
     settings = between(NONE, 3, 1, 0, RELU6._replace(momentum=1.0))
     t = make(settings, (8, 16, 30, 30), dtype=torch.float64, bias=True)
     t.bias.data += 1e7
-    expected = Inputs(*map(exact, t))
+    expected = DepthwiseInputs(*map(exact, t))
     depthwise_op(Settings(settings), t), in_torch(settings, expected)
     torch.testing.assert_close(t.tail_var, expected.tail_var, rtol=1e-8, atol=0)
 
@@ -151,7 +151,7 @@ def test_second_derivatives(side, dtype):
     settings = between(side, 3, 2, 1, side)
     t = make(settings, (3, 16, 6, 5), LAST, dtype, bias=side is FROZEN)
     found = []
-    for inputs, run in ((Inputs(*map(exact, t)), in_torch), (t, lambda s, t: depthwise_op(Settings(s), t))):
+    for inputs, run in ((DepthwiseInputs(*map(exact, t)), in_torch), (t, lambda s, t: depthwise_op(Settings(s), t))):
         (grad,) = torch.autograd.grad(run(settings, inputs).square().sum(), inputs.x, create_graph=True)
         found.append(torch.autograd.grad(grad.square().sum(), [inputs.x, inputs.filters, inputs.tail_weight]))
     for theirs, ours in zip(*found, strict=True):
@@ -174,4 +174,4 @@ def test_refusals_change_nothing():
     assert t.head_batches == 3
     t = make(settings, (2, 16, 5, 5))
     with pytest.raises(fastreg.BackendError, match="share their running statistics"):
-        depthwise_op(Settings(settings), Inputs(*t[:8], *NormState(*t[3:8])))
+        depthwise_op(Settings(settings), DepthwiseInputs(*t[:8], *NormState(*t[3:8])))
