@@ -220,3 +220,8 @@ def test_another_process_loads_the_checkpoint_without_fastreg_and_then_the_pickl
     in_training = step(model, inputs)[0]
     torch.save((inputs, model.eval()(**inputs).logits, in_training), tmp_path / "results.pt")
     finish(start("-c", LOAD, str(tmp_path)))
+
+
+def test_other_models_do_not_load_transformers():
+    program = "import sys, torch, fastreg; fastreg.convert(torch.nn.ReLU()); assert 'transformers' not in sys.modules"
+    finish(start("-c", program))
