@@ -36,7 +36,8 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    out: Tensor
+    result: Tensor
+    out: Tensor | None  # backward's own copy, since torch's attention with dropout lets its result be overwritten
     stats: Tensor
 
 
@@ -181,12 +182,19 @@ class AttentionForward(_Direction):
         return self.inputs(call, t)
 
     def outputs(self, call: Call, t: Operands) -> Any:
-        return self.forward_outputs(call, t)
+        out, stats = self.forward_outputs(call, t)
+        return out, out if call.wanted else None, stats
 
     def prepare(self, call: Call, like: Operands, out: Results) -> Launch:
         kernels = route.kernels(call.backend, "attention")
-        launch = kernels.prepare_forward(call.settings.resolved(like.query), Forward(*like, *out))
-        return lambda t, out: launch((*t, *out))
+        attend = kernels.prepare_forward(call.settings.resolved(like.query), Forward(*like, out.result, out.stats))
+
+        def launch(t: Operands, out: Results) -> None:
+            attend((*t, out.result, out.stats))
+            if out.out is not None:
+                out.out.copy_(out.result)
+
+        return launch
 
     def reference(self, call: Call, t: Operands) -> Tensor:
         p, scale, causal, follows_query = call.settings

@@ -62,7 +62,7 @@ def function(op: Any) -> Any:
     @internals.uncompiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         found = gradients(ctx, grads)
-        return None, *(flat(found) if op.listed else found)  # Nones past the inputs are ignored
+        return None, *(flat(found) if op.listed else found[: len(ctx.needs_input_grad) - 1])
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     kind = type(f"{op.name.title().replace('_', '')}Function", (torch.autograd.Function,), methods)

@@ -71,7 +71,11 @@ def test_checkpointing_repeats_the_mask(device, name, reentrant):
     def squared(x):
         return module(x).square()
 
-    assert_equal(step(module, x, lambda x: checkpoint(squared, x, use_reentrant=reentrant)), step(module, x, squared))
+    def layer_by_layer(x):
+        return torch.nn.Sequential.forward(module, x).square()
+
+    alike = layer_by_layer if isinstance(module, torch.nn.Sequential) and not reentrant else squared
+    assert_equal(step(module, x, lambda x: checkpoint(squared, x, use_reentrant=reentrant)), step(module, x, alike))
 
 
 @every_subject

@@ -146,3 +146,22 @@ def test_a_subclass_through_an_op_of_two_results():
         y = nn.functional.dropout_add_layer_norm(given, x, None, None, 0.5)
         found.append(torch.autograd.grad(y.sin().sum(), x)[0].tolist())
     assert type(y) is Tagged and found[0] == found[1]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_attentions_result_may_be_overwritten_and_its_keys_frozen(checkpointed):
+    query, key = torch.randn(2, 1, 2, 8, 4, dtype=torch.float64)
+    grads = []
+    for double in (torch.mul, torch.Tensor.mul_):
+
+        def block(query, double=double):
+            return double(nn.functional.scaled_dot_product_attention(query, key, key, dropout_p=0.3), 2).square()
+
+        torch.manual_seed(0)
+        y = (
+            checkpoint(block, query.requires_grad_(), use_reentrant=False)
+            if checkpointed
+            else block(query.requires_grad_())
+        )
+        grads.append(torch.autograd.grad(y.sum(), query))
+    torch.testing.assert_close(*grads)
