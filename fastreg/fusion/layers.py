@@ -2,20 +2,19 @@
 
 # mypy: allow-untyped-defs
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastreg import torch_internals as internals
 from fastreg.fusion import matcher, table
-from fastreg.fusion.matcher import Convolution, Norm, Run
+from fastreg.fusion.parts import Fused, Part, divide, divide_remembered
 from fastreg.ops import route
 from fastreg.ops.call import Call
-from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op
-from fastreg.ops.depthwise import Depthwise, DepthwiseInputs, between, is_side, plan_depthwise
+from fastreg.ops.chain import NO_NORM, Chain, NormState, Operands, Settings, chain_op
+from fastreg.ops.depthwise import Depthwise, DepthwiseInputs, plan_depthwise
 
 # For `explain`. It is told of each chain that runs, with its backend, and of each reason to call layers unfused.
 Observer = Callable[[Sequence[nn.Module], Chain | Depthwise | None, str], None] | None
@@ -74,121 +73,25 @@ def _call_each(layers: Iterable[nn.Module], x: Any, reason: str | None, observer
     return x
 
 
-class _Part(NamedTuple):
-    """Consecutive layers that share a kernel or, without a chain, are called."""
-
-    start: int
-    stop: int
-    chain: Chain | None = None
-    norm: int | None = None  # which layer that is
-    exposed: bool = False  # whether backward keeps an input that other code holds
-    reason: str | None = None  # why they are called, if it is worth telling
-    active: bool = True  # False for layers that are off, and would return their input
-
-
-class _Fused(NamedTuple):
-    """A depthwise convolution, and any norms and activations around it that share its op."""
-
-    start: int
-    stop: int
-    depthwise: Depthwise
-    convolution: int  # which layer that is
-    head: int | None  # the norms
-    tail: int | None
-    apart: tuple  # the parts to run instead, where the op has no kernel
-
-
-def _with_neighbours(parts: list[Any], runs: list[Any]) -> list[Any]:
-    """Join to each lone convolution the parts before and after it, if they fit."""
-
-    def side(part: Any) -> Chain:
-        if not isinstance(part, _Part) or part.norm is None:
-            return Chain()
-        chain = part.chain or matcher.chain_of(runs[part.norm].steps)
-        return chain if chain is not None and is_side(chain) else Chain()
-
-    def is_off(part: Any) -> bool:
-        return isinstance(part, _Part) and not part.active
-
-    joined: list[Any] = []
-    rest = list(parts)
-    while rest:
-        part = rest.pop(0)
-        if not isinstance(part, _Fused):
-            joined.append(part)
-            continue
-        before, after = 1 + (len(joined) > 0 and is_off(joined[-1])), 1
-        while after < len(rest) and is_off(rest[after - 1]):
-            after += 1
-        head = side(joined[-before]) if len(joined) >= before else Chain()
-        tail = side(rest[after - 1]) if rest else Chain()
-        apart: list[Any] = [part]
-        if head.norm:
-            joined, apart = joined[:-before], joined[-before:] + apart
-        if tail.norm:
-            apart, rest = apart + rest[:after], rest[after:]
-        norms = apart[0].norm if head.norm else None, apart[-1].norm if tail.norm else None
-        depthwise = between(head, *part.depthwise[:3], tail)
-        whole = _Fused(apart[0].start, apart[-1].stop, depthwise, part.convolution, *norms, tuple(apart))
-        joined.append(whole if len(apart) > 1 else part)
-    return joined
-
-
-def _divide(private: bool, *readings: tuple | str) -> list[_Part | _Fused]:
-    """`private` says whether only the Sequential holds the input of the first layer."""
-    runs: list[Any] = [reading if isinstance(reading, str) else Run(*reading) for reading in readings]
-    parts: list[Any] = []
-    start = 0
-    while start < len(runs):
-        joined, stop = runs[start], start + 1
-        if isinstance(joined, str) or not matcher.may_lead(joined, private):
-            refused = isinstance(joined, str)
-            reason = joined if refused else matcher.SHARED_INPUT
-            parts.append(_Part(start, stop, None, None, False, reason, refused or len(joined.steps) > 0))
-            start, private = stop, private and not refused
-            continue
-        if isinstance(step := joined.steps[0], Convolution):
-            parts.append(_Fused(start, stop, Depthwise(*step), start, None, None, (_Part(start, stop),)))
-            start, private = stop, True
-            continue
-        while stop < len(runs) and not isinstance(runs[stop], str):
-            longer = matcher.join(joined, runs[stop])
-            if longer is None:
-                break
-            joined, stop = longer, stop + 1
-        chain = matcher.chain_of(joined.steps)
-        norms = [i for i in range(start, stop) if runs[i].steps and isinstance(runs[i].steps[0], Norm)]
-        if chain is None or len(joined.steps) < 2:
-            parts += [_Part(start, start + 1, None, start if norms else None), _Part(start + 1, stop, active=False)]
-        else:
-            exposed = not private and matcher.keeps_input(chain)
-            parts.append(_Part(start, stop, chain, norms[0] if norms else None, exposed))
-        start, private = stop, True
-    return _with_neighbours(parts, runs)
-
-
-_divide_remembered = functools.lru_cache(maxsize=1024)(_divide)
-
-
-def _run_chain(layers: list[Any], part: _Part, state: NormState, x: Tensor, observer: Observer) -> Any:
+def _run_chain(layers: list[Any], part: Part, state: NormState, x: Tensor, observer: Observer) -> Any:
     start, stop, chain, norm, exposed, _, _ = part
     assert chain is not None
     group = 0
     if norm is not None:
         layers[norm]._check_input_dim(x)
         group = layers[norm]._group(x) if table.is_ours(type(layers[norm])) else 0
-    call, inputs = Call(Settings(chain, group), route.requested), Inputs(x, None, *state)
+    call, inputs = Call(Settings(chain, group), route.requested), Operands(x, None, *state)
     plan = chain_op.plan(call, inputs)
     if plan.reason:
         return _call_each(layers[start:stop], x, plan.reason, observer)
     if observer is not None:
         observer(layers[start:stop], chain, plan.backend)
     if exposed and (x.requires_grad or chain.norm) and (kept := matcher.insulate(x)) is not x:
-        return chain_op.run(call, Inputs(kept, None, *state))
+        return chain_op.run(call, Operands(kept, None, *state))
     return plan.run(inputs)
 
 
-def _run_fused(layers: list[Any], runs: list[Any], part: _Fused, x: Tensor, observer: Observer) -> Any:
+def _run_fused(layers: list[Any], runs: list[Any], part: Fused, x: Tensor, observer: Observer) -> Any:
     convolution, norms = layers[part.convolution], [layers[i] for i in (part.head, part.tail) if i is not None]
     head, tail = [NO_NORM if i is None else runs[i].state for i in (part.head, part.tail)]
     reason: str | None = "its norms do not take maps, or share their statistics with other processes"
@@ -211,7 +114,7 @@ def _normalises_alone(norm: Any, x: Tensor) -> bool:
 
 def _run_parts(layers: list[Any], runs: list[Any], parts: Sequence[Any], x: Any, observer: Observer) -> Any:
     for part in parts:
-        if isinstance(part, _Fused):
+        if isinstance(part, Fused):
             fits = isinstance(x, Tensor) and x.dim() == 4
             x = (
                 _run_fused(layers, runs, part, x, observer)
@@ -234,7 +137,7 @@ def _run_known(layers: list[nn.Module], readers: list[table.Reader], x: Any, pri
         return _call_each(layers, x, "it is inside a non-reentrant checkpoint", observer)
     runs: list[Any] = [read(layer) for read, layer in zip(readers, layers)]  # noqa: B905  # the keyword is slow
     readings = [run if isinstance(run, str) else (run.steps, run.inplace) for run in runs]
-    parts = (_divide if torch.compiler.is_dynamo_compiling() else _divide_remembered)(private, *readings)
+    parts = (divide if torch.compiler.is_dynamo_compiling() else divide_remembered)(private, *readings)
     return _run_parts(layers, runs, parts, x, observer)
 
 

@@ -12,7 +12,7 @@ from fastreg import torch_internals as internals
 from fastreg.fusion import layers, matcher, table
 from fastreg.ops import route
 from fastreg.ops.call import Call
-from fastreg.ops.chain import Inputs, Settings, chain_op
+from fastreg.ops.chain import Operands, Settings, chain_op
 
 
 def is_norm_act(kind: type) -> bool:
@@ -39,7 +39,7 @@ def run(layer: Any, x: Any, observer: layers.Observer = None) -> Any:
         if longer is None:
             break
         joined, count = longer, count + 1
-    chain, inputs = matcher.chain_of(joined.steps), Inputs(x, None, *joined.state)
+    chain, inputs = matcher.chain_of(joined.steps), Operands(x, None, *joined.state)
     assert chain is not None
     plan = chain_op.plan(Call(Settings(chain), route.requested), inputs)
     if observer is not None:

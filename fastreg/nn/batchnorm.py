@@ -13,7 +13,7 @@ from fastreg.fusion.matcher import Step, chain_of
 from fastreg.nn.capture import StandIn, renamed
 from fastreg.ops import route
 from fastreg.ops.call import Call
-from fastreg.ops.chain import Chain, Inputs, Settings, chain_op, sync
+from fastreg.ops.chain import Chain, Operands, Settings, chain_op, sync
 from fastreg.torch_internals import BatchNormBase, check_sync_input
 
 
@@ -27,6 +27,7 @@ _remembered_call = functools.lru_cache(maxsize=256)(_call)
 class _KernelBatchNorm(StandIn, BatchNormBase):
     _torch_forward = renamed(BatchNormBase.forward, "_torch_forward")
     _run = table.norm_layer
+    _check_input_dim: Any
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
@@ -35,7 +36,7 @@ class _KernelBatchNorm(StandIn, BatchNormBase):
         run = table.norm_layer(self)
         settings = (run.steps, self._group(input), route.requested)
         call = _call(*settings) if torch.compiler.is_dynamo_compiling() else _remembered_call(*settings)
-        return chain_op.run(call, Inputs(input, None, *run.state))
+        return chain_op.run(call, Operands(input, None, *run.state))
 
     def _group(self, input: Tensor) -> int:
         """The processes that share the batch's statistics, or 0 for this one alone."""
@@ -61,10 +62,11 @@ class SyncBatchNorm(_KernelBatchNorm):
     """
 
     _check_input_dim = check_sync_input
+    process_group: Any
 
-    @functools.wraps(torch.nn.SyncBatchNorm.__init__, assigned=())
+    @functools.wraps(torch.nn.SyncBatchNorm.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        vars(self).update(vars(torch.nn.SyncBatchNorm(*args, **kwargs)))
+        self.__dict__.update(vars(torch.nn.SyncBatchNorm(*args, **kwargs)))
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("SyncBatchNorm cannot be scripted")

@@ -168,7 +168,7 @@ class ApplyBlocks(Op):
 
 
 class DropBlocks(ApplyBlocks):
-    name, Inputs, Outputs = "drop_blocks", Noised, DrawnBlocks
+    name, Inputs, Outputs = "drop_blocks", Noised, DrawnBlocks  # type: ignore[assignment]
 
     def obstacle(self, call: Call, t: Noised) -> str | None:
         return None if t.x.dim() == 4 and call.settings.block > 0 else "the input is not a batch of maps"

@@ -22,7 +22,7 @@ _SEEN: tuple[Guard, Any] = (lambda tensors: False, None)
 def extent(tensor: Tensor) -> int:
     """How many elements of its storage lie between the tensor's first and its last."""
     steps = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return 1 + sum(steps) if tensor.numel() else -tensor.storage_offset()
+    return 1 + sum(steps) if tensor.numel() else -int(tensor.storage_offset())
 
 
 def _alike(*tensors: Tensor) -> Callable[..., bool]:

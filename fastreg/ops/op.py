@@ -103,7 +103,7 @@ class Op:
         self._apply = autograd.function(self)
         self.registered = library.register(self)
         self.composite = library.register_whole(self, False)
-        self.composite_in_place = library.register_whole(self, True) if self.overwrites else None
+        self.composite_in_place: Any = library.register_whole(self, True) if self.overwrites else None
         self._deciders = (self._decide, functools.partial(self._decide, inplace=True))
 
     def __call__(self, settings: Any, t: Any, inplace: bool = False) -> Any:
@@ -201,7 +201,7 @@ class Op:
                 outputs = launcher(t, overwrite)
                 y = outputs[0] if results == 1 else outputs[:results] or None
                 if overwrite:
-                    torch.autograd.graph.increment_version(y)
+                    torch.autograd.graph.increment_version(t[0])
             return t[0].copy_(y) if inplace and not overwrite else y
 
         return run

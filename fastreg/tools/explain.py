@@ -14,7 +14,7 @@ from fastreg.fusion import layers, matcher, norm_act, table
 from fastreg.fusion.convert import is_fusing
 from fastreg.ops import route
 from fastreg.ops.call import Call
-from fastreg.ops.chain import NO_NORM, Chain, Inputs, NormState, Settings, chain_op, run_chain
+from fastreg.ops.chain import NO_NORM, Chain, NormState, Operands, Settings, chain_op, run_chain
 from fastreg.ops.depthwise import Depthwise, DepthwiseInputs, plan_depthwise, run_depthwise
 from fastreg.ops.dropout import Noise, Noised, perturb, perturb_op
 from fastreg.tools import blocks, huggingface
@@ -83,7 +83,7 @@ def _route(
     if chain == Chain(noise=chain.noise, amount=chain.amount):
         plan = perturb_op.plan(Call(Noise(chain.noise, chain.amount), route.requested), Noised(x))
     else:
-        plan = chain_op.plan(Call(Settings(chain, group), route.requested), Inputs(x, residual, *state, factors))
+        plan = chain_op.plan(Call(Settings(chain, group), route.requested), Operands(x, residual, *state, factors))
     return "torch" if plan.reason else plan.backend, plan.reason
 
 

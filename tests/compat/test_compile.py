@@ -145,10 +145,14 @@ def registered_calls(device):
     with Calls() as calls:
         for name in ("dropout", "norm relu dropout pool", "channel dropout", "drop block", "penalty"):
             build(name, device)(x).sum().backward()
-        with fastreg.backend("numba"):  # it has no other kernel
+        with fastreg.backend("numba"):  # these have no other kernel
             norms = [(torch.nn.BatchNorm2d(16), torch.nn.ReLU6()) for _ in range(2)]
             block = fastreg.nn.Sequential(*norms[0], torch.nn.Conv2d(16, 16, 3, groups=16, bias=False), *norms[1])
             block(torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last)).sum().backward()
+            heads = maps()
+            nn.functional.scaled_dot_product_attention(heads, heads * 2, heads * 3, dropout_p=0.3).sum().backward()
+        weight = torch.ones(x.shape[-1], dtype=x.dtype, device=device)
+        nn.functional.dropout_add_layer_norm(x, x * 2, weight, None, 0.3).sum().backward()
         fastreg.proximal_l1(x.detach().clone(), 0.1, 1)
         fastreg.augment.ImageAugment(rotation_range=30, mean=0.5)(images, torch.tensor([1, 0], device=device))
         fastreg.augment.CutMix(2)(images, torch.eye(2, device=device))

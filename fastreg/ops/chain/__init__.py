@@ -17,12 +17,12 @@ from fastreg.ops.layout import dense_strides, is_channels_last, same_order, stan
 from fastreg.ops.op import Launch, Op
 from fastreg_kernels.chain import Backward, Chain, Forward
 
-__all__ = ["NO_NORM", "POOLS", "Chain", "Inputs", "NormState", "Settings", "chain_op", "run_chain"]
+__all__ = ["NO_NORM", "POOLS", "Chain", "Operands", "NormState", "Settings", "chain_op", "run_chain"]
 
 POOLS = ((2, 0), (3, 0), (3, 1))  # window and padding
 
 
-class Inputs(NamedTuple):
+class Operands(NamedTuple):
     x: Tensor
     residual: Tensor | None = None
     weight: Tensor | None = None
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     seed: Tensor | None = None
 
 
-class Outputs(NamedTuple):
+class Results(NamedTuple):
     y: Tensor
     stats: Tensor | None
     winners: Tensor | None
@@ -91,7 +91,7 @@ class _Direction(Op):
             return "the input is not a batch of maps that the pool fits"
         return None
 
-    def breaks_graph(self, settings: Settings) -> bool:
+    def breaks_graph(self, settings: Any) -> bool:
         return bool(settings.group)  # a compiler might reorder the collectives
 
     def launch(self, call: Call, prepared: Any, exchanges: bool = True) -> Launch:
@@ -132,7 +132,7 @@ class ChainBackward(_Direction):
 
 
 class ChainForward(_Direction):
-    name, Inputs, Outputs = "chain", Inputs, Outputs
+    name, Inputs, Outputs = "chain", Operands, Results
     mutable = ("running_mean", "running_var", "batches")
 
     def strides(self, settings: Settings, x: Tensor) -> tuple[int, ...]:
@@ -142,7 +142,7 @@ class ChainForward(_Direction):
             return standard
         return standard if same_order(x.shape, standard, dense_strides(x)) else dense_strides(x)
 
-    def obstacle(self, call: Call, t: Inputs) -> str | None:
+    def obstacle(self, call: Call, t: Operands) -> str | None:
         chain, group = call.settings
         if (reason := super().obstacle(call, t)) or not chain.norm:
             return reason
@@ -158,7 +158,7 @@ class ChainForward(_Direction):
             return "there is one value per channel"
         return None if chain.eps > 0 else "eps is not positive"
 
-    def expects(self, call: Call, t: Inputs) -> Any:
+    def expects(self, call: Call, t: Operands) -> Any:
         chain, like = call.settings.chain, call.like(t.x.dtype)
         vector = _vector(call, t.x.dtype, t.weight, t.bias, t.running_mean, t.running_var)
         running = vector if chain.norm == "running" else if_given(t.running_mean, vector)
@@ -167,21 +167,21 @@ class ChainForward(_Direction):
         random = _factors(call, t.x.dtype), SEED if chain.noise else None
         return like, like if chain.residual else None, *affine, running, running, counter, *random
 
-    def outputs(self, call: Call, t: Inputs) -> Any:
+    def outputs(self, call: Call, t: Operands) -> Any:
         winners = _output(call, torch.uint8) if call.settings.chain.window and call.wanted else None
         return _output(call, t.x.dtype), _stats(call), winners
 
     def updates(self, call: Call) -> Sequence[str]:
         return self.mutable if call.settings.chain.norm == "batch" else ()
 
-    def prepare(self, call: Call, like: Inputs, out: Outputs) -> Launch:
+    def prepare(self, call: Call, like: Operands, out: Results) -> Launch:
         kernels = route.kernels(call.backend, "chain")
         return self.launch(call, kernels.prepare_forward(call.settings.chain, Forward(*like, *out)))
 
-    def preferred(self, call: Call, t: Inputs) -> route.Route | None:
+    def preferred(self, call: Call, t: Operands) -> route.Route | None:
         return route.for_chain(t.x, call.settings.chain, bool(call.settings.group))
 
-    def reference(self, call: Call, t: Inputs) -> Tensor:
+    def reference(self, call: Call, t: Operands) -> Tensor:
         """Step by step. The noise, and a norm among other steps, go to their own ops."""
         (chain, group), state = call.settings, NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
         normalise = functools.partial(sync.normalise, group) if group else reference.normalise
@@ -200,8 +200,8 @@ class ChainForward(_Direction):
         residual = ["residual"] * bool(chain.residual and chain.post)
         return "x", "weight", "bias", "factors", "seed", "stats", "winners", *residual
 
-    def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Inputs:
-        return Inputs(*backward_op.run(call, Saved(grad_y, **saved)))
+    def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Operands:
+        return Operands(*backward_op.run(call, Saved(grad_y, **saved)))
 
 
 chain_op, backward_op = ChainForward(), ChainBackward()
@@ -216,4 +216,4 @@ def run_chain(
     factors: Tensor | None = None,
 ) -> Tensor:
     """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
-    return chain_op(Settings(chain, group), Inputs(x, residual, *state, factors))
+    return chain_op(Settings(chain, group), Operands(x, residual, *state, factors))
