@@ -7,9 +7,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
+from benchmarks import cnns
 from benchmarks.native import ROOT
-from benchmarks.tables import load
-from fastreg.bench.case import Target
+from benchmarks.tables import load, load_models, network_of
+from fastreg.bench.case import OURS, Target
 from fastreg.bench.measure import variant
 from fastreg.bench.report import ratios
 
@@ -47,8 +48,26 @@ def _figure(ratio):
     return f"{ratio:.{(ratio < 3) + (ratio < 30)}f}"
 
 
+def _joined(results):
+    """A result for each model of `benchmarks.models`, with its layouts as cases. The untuned CNNs make one."""
+    groups = {}
+    for result in results:
+        name = network_of(result)
+        groups.setdefault("" if name in cnns.UNTUNED else name, []).append(result)
+    for name, group in groups.items():
+        cases = [result["cases"][0] for result in group]
+        title = group[0]["title"].split(",")[0] if name else f"{len(set(map(network_of, group)))} other CNNs"
+        peers = ("eager", "compile") if all("compile" in case["seconds"] for case in cases) else ("eager",)
+        cases = [case | {"seconds": {side: case["seconds"][side] for side in (OURS, *peers)}} for case in cases]
+        yield group[0] | {"title": title + ", against eager alone" * (len(peers) == 1), "cases": cases, "whole": True}
+
+
 def default_results():
-    return [result for result in load(ROOT / "benchmarks" / "results") if not variant(result["conditions"])]
+    layers, models = (
+        [result for result in results if not variant(result["conditions"])]
+        for results in (load(ROOT / "benchmarks" / "results"), load_models())
+    )
+    return [*layers, *_joined(models)]
 
 
 def sections(results):
@@ -56,7 +75,9 @@ def sections(results):
     layers, other, models = [], [], []
     for result in results:
         title, speedups = result["title"], ratios(result, Target())
-        if title.endswith(_WHOLE_MODEL):
+        if result.get("whole"):
+            models.append(Row(title, speedups))
+        elif title.endswith(_WHOLE_MODEL):
             for case, speedup in zip(result["cases"], speedups, strict=True):
                 models.append(Row(f"{title.removesuffix(_WHOLE_MODEL)}, {case['name']}", [speedup]))
         else:

@@ -2,10 +2,11 @@
 
 import json
 
-from benchmarks import scaling
+from benchmarks import cnns, models, scaling
 from benchmarks.native import ROOT
 from benchmarks.sweep import summary
 from fastreg.bench import report
+from fastreg.bench.case import OURS
 from fastreg.bench.groups import all_groups
 from fastreg.bench.measure import variant
 from fastreg.tools.catalogue import Case
@@ -67,6 +68,42 @@ def tables(results):
     return "\n\n".join(parts) + "\n"
 
 
+def load_models():
+    paths = [models.RESULTS / f"{name}.json" for name in models.MODELS]
+    return [json.loads(path.read_text(encoding="utf-8")) for path in paths if path.exists()]
+
+
+def network_of(result):
+    return result["group"].removesuffix("_contiguous").removesuffix("_bfloat16")
+
+
+def _model_cells(case, suffix):
+    ours = case["seconds"][OURS]
+    cells = {f"fastreg, ms{suffix}": f"{ours * 1e3:,.0f}"}
+    for heading, side in (("eager", "eager"), ("Inductor", "compile")):
+        seconds = case["seconds"].get(side)
+        cells[heading + suffix] = report.times(seconds / ours) if seconds else "not run"
+    return cells
+
+
+def _model_row(result):
+    (case, *kept), dtype = result["cases"], result["conditions"]["dtype"]
+    row = {"Model": result["title"] + f", {dtype}" * (dtype != "float32"), **_model_cells(case, "")}
+    goal = result["targets"][0]["mean"]
+    row["Target"] = f"{goal:g}×" if goal else ""
+    row["Saved, MB"] = " / ".join(f"{case['saved_bytes'][side] / 1e6:,.0f}" for side in (OURS, "eager"))
+    row["Faults, thousands"] = " / ".join(f"{case['page_faults'][side] / 1e3:.0f}" for side in (OURS, "eager"))
+    return row | (_model_cells(kept[0], ", heap kept") if kept else {})
+
+
+def cnn_tables(results):
+    results = [result for result in results if network_of(result) in cnns.TUNED | cnns.UNTUNED]
+    parts = ["## Whole CNN steps", _machines(results)]
+    for title, networks in (("The main models", cnns.TUNED), ("Others, with no tuning", cnns.UNTUNED)):
+        parts += [f"### {title}", report.markdown([_model_row(r) for r in results if network_of(r) in networks])]
+    return "\n\n".join(parts) + "\n"
+
+
 def _by(field, timings):
     parts = {}
     for timing in timings:
@@ -89,7 +126,8 @@ def sweep_tables():
 
 def pages():
     """Each page's path and its text."""
-    generated = {ROOT / "docs" / "benchmarks.md": tables(load(RESULTS)), ROOT / "docs" / "sweep.md": sweep_tables()}
+    benchmarks = f"{cnn_tables(load_models())}\n{tables(load(RESULTS))}"
+    generated = {ROOT / "docs" / "benchmarks.md": benchmarks, ROOT / "docs" / "sweep.md": sweep_tables()}
     introductions = {path: path.read_text(encoding="utf-8").partition(MARKER)[0] for path in generated}
     return {path: f"{introductions[path]}{MARKER}\n\n{text}" for path, text in generated.items()}
 
