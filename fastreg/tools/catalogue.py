@@ -392,7 +392,7 @@ CATALOGUE = {
         bench=Bench((2, 2), worst=1, name="dropout2d"),
         ways=_EVERY_WAY,
         moved=4,
-        launches=3,
+        launches=4,
     ),
     "feature_alpha_dropout": Entry("FeatureAlphaDropout", _dropout_function("feature_alpha_dropout")),
     "drop_path": Entry("DropPath", shapes=_FEWER_MAPS, requires=["torchvision"], bench=Bench((2, 2), worst=1)),
