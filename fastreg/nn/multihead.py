@@ -110,7 +110,7 @@ class MultiheadAttention(StandIn, torch.nn.MultiheadAttention):
             weights = F.dropout((scores if mask is None else scores + mask.to(scores.dtype)).softmax(3), self.dropout)
             out = weights @ v
         else:
-            out, weights = attend(Settings(self.dropout, None, causal, True), q, k, v, mask), None
+            out, weights = attend(Settings(self.dropout, None, causal, True, False), q, k, v, mask), None
 
         out = out.transpose(1, 2).flatten(2) if self.batch_first else out.permute(2, 0, 1, 3).flatten(2)
         out = F.linear(out, self.out_proj.weight, self.out_proj.bias)

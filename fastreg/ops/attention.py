@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     scale: float | None  # None is one over the root of the head size
     causal: bool
     follows_query: bool  # whether the output's axes lie in the query's order, or else contiguously
+    exposed: bool = True  # whether the caller may overwrite the output, as torch lets it where there is dropout
 
     def resolved(self, query: Tensor) -> Attention:
         return Attention(self.p, query.shape[3] ** -0.5 if self.scale is None else self.scale, self.causal)
@@ -37,7 +38,7 @@ class Operands(NamedTuple):
 
 class Results(NamedTuple):
     result: Tensor
-    out: Tensor | None  # backward's own copy, since torch's attention with dropout lets its result be overwritten
+    out: Tensor | None  # backward's own copy of an exposed result
     stats: Tensor
 
 
@@ -183,7 +184,7 @@ class AttentionForward(_Direction):
 
     def outputs(self, call: Call, t: Operands) -> Any:
         out, stats = self.forward_outputs(call, t)
-        return out, out if call.wanted else None, stats
+        return out, out if call.wanted and call.settings.exposed else None, stats
 
     def prepare(self, call: Call, like: Operands, out: Results) -> Launch:
         kernels = route.kernels(call.backend, "attention")
@@ -197,7 +198,7 @@ class AttentionForward(_Direction):
         return launch
 
     def reference(self, call: Call, t: Operands) -> Tensor:
-        p, scale, causal, follows_query = call.settings
+        p, scale, causal, follows_query, _ = call.settings
         if call.backend == "torch" or not p:
             grouped = t.query.shape[1] != t.key.shape[1]
             return F.scaled_dot_product_attention(
@@ -209,10 +210,11 @@ class AttentionForward(_Direction):
         return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
     def saves(self, call: Call) -> Sequence[str]:
-        return Saved._fields[1:]
+        return *Operands._fields, "stats", "out" if call.settings.exposed else "result"
 
     def backward(self, call: Call, grad_out: Tensor, **saved: Any) -> Operands:
-        return Operands(*backward_op.run(call, Saved(grad_out, **saved)))
+        out = saved.pop("out" if call.settings.exposed else "result")
+        return Operands(*backward_op.run(call, Saved(grad_out, out=out, **saved)))
 
 
 attention_op, backward_op = AttentionForward(), AttentionBackward()
@@ -278,7 +280,7 @@ def _four_axes(x: Tensor, outer: Sequence[int], heads: int) -> Tensor:
 
 def attend(settings: Settings, query: Any, key: Any, value: Any, mask: Any, grouped: bool = False) -> Tensor:
     """Torch's `scaled_dot_product_attention`, which also gets whatever is not for the kernels, bad input included."""
-    p, scale, causal, _ = settings
+    p, scale, causal, follows_query, exposed = settings
     given, batch = (query, key, value, mask), None
     plain = isinstance(p, int | float) and (scale is None or isinstance(scale, int | float))
     plain = plain and isinstance(causal, bool) and isinstance(grouped, bool) and 0 <= p <= 1
@@ -297,6 +299,6 @@ def attend(settings: Settings, query: Any, key: Any, value: Any, mask: Any, grou
         mask = mask[(None,) * (4 - mask.dim())] if mask.dim() < 4 else mask
         if len(outer) > 1:
             mask = _four_axes(mask, outer if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
-    settings = Settings(float(p), None if scale is None else float(scale), causal, settings.follows_query)
+    settings = Settings(float(p), None if scale is None else float(scale), causal, follows_query, exposed)
     out = attention_op(settings, Operands(_four_axes(query, outer, heads), key, value, mask))
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])

@@ -32,7 +32,7 @@ def _attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """The output lies as the query does, so merging its heads copies nothing."""
-    return attend(Settings(dropout_p, scale, is_causal, True), query, key, value, attn_mask, enable_gqa)
+    return attend(Settings(dropout_p, scale, is_causal, True, False), query, key, value, attn_mask, enable_gqa)
 
 
 class _OnKernel(TorchFunctionMode):
@@ -87,7 +87,7 @@ def _gelu(self: Any, input: Tensor) -> Tensor:
 
 def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     """The result has the weight's dtype. The input is not narrowed to it, as T5's overflows float16."""
-    weight, wide = self.weight, torch.result_type(hidden_states, self.weight)
+    weight, wide = self.weight, torch.promote_types(hidden_states.dtype, self.weight.dtype)
     return F.rms_norm(hidden_states.to(wide), weight.shape, weight.to(wide), self.variance_epsilon).to(weight.dtype)
 
 

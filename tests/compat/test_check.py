@@ -26,7 +26,7 @@ def test_each_check_passes_on_triton(name):
 
 
 def test_it_prints_versions_and_backends(capsys):
-    status, output = check(capsys, "gaussian noise", "add > relu")
+    status, output = check(capsys, "gaussian noise", "norm > add > relu")
     assert status == 0
     assert f"torch {torch.__version__}" in output and "threads): numba" in output and "2 of 2 checks passed" in output
 
@@ -53,7 +53,7 @@ def test_a_faulty_kernel_fails_it(launcher, fault, capsys, monkeypatch):
         return lambda tensors, exchange: (launch(tensors, exchange), fault(like._make(tensors)))
 
     monkeypatch.setattr(kernels, f"prepare_{launcher}", prepare)
-    status, output = check(capsys, "gaussian noise", "add > relu")
+    status, output = check(capsys, "gaussian noise", "norm > add > relu")
     assert status == 1 and output.count("FAILED") == 1 and "1 of 2 checks passed" in output
 
 

@@ -135,7 +135,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "fastreg":
-            self.seen.setdefault(op, copy.deepcopy(args))
+            self.seen.setdefault(op, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args))
         return op(*args, **kwargs or {})
 
 

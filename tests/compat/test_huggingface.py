@@ -100,7 +100,7 @@ def test_compare_holds_the_kernel_against_torchs_arithmetic(monkeypatch):
 
     def prepare(*examples):
         launch = real(*examples)
-        return lambda t, out: (launch(t, out), out.out.mul_(2))
+        return lambda t, out: (launch(t, out), out.result.mul_(2))
 
     monkeypatch.setattr(attention_op, "prepare", prepare)
     assert fastreg.compare(build("bert"), **batch(), seconds=0).difference["outputs"] > 1e-3
