@@ -43,7 +43,7 @@ class _Mixer(torch.nn.Module):
         x = x.float() if x.dtype == torch.uint8 else x
         if self.training and self.p:
             draws = draw_mixes(x.shape[0], self.alpha, self.p, x.device).to(dtype)
-            x, kept = mix(x, draws[:, 0], draws[:, 1:] if self._cuts else None)
+            x, kept = mix(x, draws[:, 0].clone(), draws[:, 1:].clone() if self._cuts else None)
             targets = targets.roll(1, 0).lerp(targets, kept[:, None])
         return checks.as_given(x, self.data_format), targets
 
