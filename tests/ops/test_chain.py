@@ -172,3 +172,8 @@ def test_what_one_kernel_cannot_run_goes_step_by_step_unless_forced():
         torch.testing.assert_close(run_chain(COMMON["residual"], x, broadcast, NormState()), expected)
     with fastreg.backend("numba"), pytest.raises(fastreg.BackendError, match="residual"):
         run_chain(COMMON["residual"], x, broadcast, NormState())
+
+
+def test_noise_under_a_pool_whose_first_vector_starts_in_the_padding(device):
+    chain = Chain(norm="running", noise="gaussian_noise", amount=0.3, window=3, padding=1)
+    check_chain(chain, maps((2, 1, 3, 3), LAYOUTS[0], device))

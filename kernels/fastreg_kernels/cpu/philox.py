@@ -60,7 +60,7 @@ def kept(seed: Value, position: Value, threshold: Value) -> list[Value]:
 
 def normals(seed: Value, position: Value) -> tuple[Value, Value]:
     """Standard normals, by Box-Muller, for the NORMAL_SPAN elements from `position`, a multiple of 4."""
-    words = philox(seed, iota(BLOCKS, I64) + (position >> 2))
+    words = philox(seed, iota(BLOCKS, I64) + position // 4)  # signed, for a vector that hangs over the start
     uniform = _paired(words[0], words[2]).to(F32, signed=False) + 0.5
     radius = call("sqrt", maths.log_float32(uniform, -32) * -2)
     cos, sin = maths.cos_sin_of_turn(_paired(words[1], words[3]))
