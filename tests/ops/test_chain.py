@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastreg
+from fastreg.ops.activations import ACTIVATIONS as SPELLINGS
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg_kernels.chain import ACTIVATIONS
 from fastreg_kernels.noise import GAUSSIAN, MASKED
@@ -89,7 +90,10 @@ def test_parameters_in_half_precision(device):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("kind", ACTIVATIONS)
-def test_activations_at_their_kinks_and_far_out(device, kind, dtype):
+def test_activations_at_their_kinks_and_far_out(device, kind, dtype, monkeypatch):
+    # Torch's hardsigmoid takes the sixth in its gradient from float32, which would make a poor oracle.
+    exact = SPELLINGS["hardsigmoid"]._replace(function=lambda x: torch.nn.functional.relu6(x + 3) / 6)
+    monkeypatch.setitem(SPELLINGS, "hardsigmoid", exact)
     x = torch.cat([torch.linspace(-12, 12, 961), torch.tensor([-3.0, 0, 3, 6])]).to(device, dtype)[None]
     chain = Chain(pre=kind, pre_slope=0.1)
     check_chain(chain, x)
