@@ -32,6 +32,16 @@ def interception(layer: nn.Module) -> str | None:
     return None
 
 
+def general_interception() -> str | None:
+    """Why every layer has to be called just now."""
+    if internals.all_module_calls_are_watched():
+        return "a global module hook is registered"
+    # A hook that came or went before the recomputation would divide the layers otherwise, and change what they save.
+    if not torch.compiler.is_dynamo_compiling() and internals.saves_may_be_recomputed():
+        return "it is inside a non-reentrant checkpoint"
+    return None
+
+
 def _is_fusing_sequential(layer: nn.Module) -> bool:
     if "forward" in layer.__dict__:
         return getattr(layer.forward, "__func__", None) is forward
@@ -132,9 +142,6 @@ def _run_known(layers: list[nn.Module], readers: list[table.Reader], x: Any, pri
     """Run layers that all have a reader and are not intercepted, so that no other code runs between them."""
     if len(layers) == 1 and observer is None and readers[0] is not table.depthwise_layer:
         return layers[0](x)
-    if not torch.compiler.is_dynamo_compiling() and internals.saves_may_be_recomputed():
-        # A hook that came or went in between would divide the layers otherwise, and change what they save.
-        return _call_each(layers, x, "it is inside a non-reentrant checkpoint", observer)
     runs: list[Any] = [read(layer) for read, layer in zip(readers, layers)]  # noqa: B905  # the keyword is slow
     readings = [run if isinstance(run, str) else (run.steps, run.inplace) for run in runs]
     parts = (divide if torch.compiler.is_dynamo_compiling() else divide_remembered)(private, *readings)
@@ -143,8 +150,8 @@ def _run_known(layers: list[nn.Module], readers: list[table.Reader], x: Any, pri
 
 def run_layers(layers: Iterable[nn.Module], x: Any, observer: Observer = None) -> Any:
     """What calling each layer in turn gives."""
-    if internals.all_module_calls_are_watched():
-        return _call_each(layers, x, "a global module hook is registered", observer)
+    if reason := general_interception():
+        return _call_each(layers, x, reason, observer)
     known: list[nn.Module] = []  # layers that have yet to run on x
     readers: list[table.Reader] = []
     private = False  # whether only this loop holds x

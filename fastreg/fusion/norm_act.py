@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastreg import torch_internals as internals
 from fastreg.fusion import layers, matcher, table
 from fastreg.ops import route
 from fastreg.ops.call import Call
@@ -20,18 +19,12 @@ def is_norm_act(kind: type) -> bool:
     return kind.__qualname__ == "BatchNormAct2d" and kind.__module__ == "timm.layers.norm_act"
 
 
-def _may_fuse() -> bool:
-    if internals.all_module_calls_are_watched():
-        return False
-    return torch.compiler.is_dynamo_compiling() or not internals.saves_may_be_recomputed()
-
-
 def run(layer: Any, x: Any, observer: layers.Observer = None) -> Any:
     """What the class's own forward gives."""
     if not isinstance(x, Tensor) or x.dim() != 4:  # FX's proxies, and timm's error
         return type(layer).forward(layer, x)
     joined, following, count = table.norm_layer(layer), [layer.drop, layer.act], 0
-    for child in following if _may_fuse() else ():
+    for child in () if layers.general_interception() else following:
         read = table.reader(type(child))
         if read is None or layers.interception(child) or isinstance(tail := read(child), str):
             break

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastreg import torch_internals as internals
-from fastreg.fusion.layers import interception, run_layers
+from fastreg.fusion.layers import general_interception, interception, run_layers
 from fastreg.nn import functional as F
 from fastreg.nn.capture import StandIn, renamed
 from fastreg.nn.dropout import Dropout
@@ -65,9 +65,7 @@ def _add_and_norm(branch: Tensor, x: Tensor, dropout: Any, norm: Any, returns_su
     """The norm of `x + dropout(branch)`, in one kernel unless something would miss a call of either layer."""
     plain = type(dropout) is Dropout and type(norm) is LayerNorm and not dropout.inplace
     plain = plain and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
-    plain = plain and not (internals.all_module_calls_are_watched() or interception(dropout) or interception(norm))
-    # A hook that came or went before a recomputation would change what is saved.
-    if plain and (torch.compiler.is_dynamo_compiling() or not internals.saves_may_be_recomputed()):
+    if plain and not (general_interception() or interception(dropout) or interception(norm)):
         return F.dropout_add_layer_norm(
             branch, x, norm.weight, norm.bias, dropout.p, dropout.training, norm.eps, returns_sum
         )
