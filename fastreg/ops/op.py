@@ -119,8 +119,9 @@ class Op:
             return _recall(self._deciders[inplace], call, t)
         if internals.exporting():
             return self._in_torch(Call(call.settings, "torch"), t, "the model is being exported", inplace)
-        if self.breaks_graph(call.settings):
-            return Plan(call.backend, None, lambda t: _run_outside_graph(self, call, t))
+        # A compiled graph would hand a subclass to the registered op, which torch then refuses to dispatch.
+        if self.breaks_graph(call.settings) or any(x is not None and route.is_veneered(x) for x in flat(t)):
+            return Plan(call.backend, None, lambda t: _run_outside_graph(self, call, t, inplace))
         return self._as_one_op(call, inplace)
 
     def seed(self, t: Any) -> Tensor:

@@ -165,3 +165,14 @@ def test_attentions_result_may_be_overwritten_and_its_keys_frozen(checkpointed):
         )
         grads.append(torch.autograd.grad(y.sum(), query))
     torch.testing.assert_close(*grads)
+
+
+def test_a_subclass_that_enters_a_compiled_function():
+    class Tagged(torch.Tensor):
+        pass
+
+    layer, found = nn.Dropout(), []
+    for run in (layer, torch.compile(lambda x: layer(x), backend="aot_eager")):
+        torch.manual_seed(0)
+        found.append(run(torch.ones(64).as_subclass(Tagged)))
+    assert type(found[1]) is Tagged and torch.equal(*found)
