@@ -50,7 +50,7 @@ def main():
     ]
     print(summary.worst_table(timings, arguments.worst), summary.table({"This run": timings}), sep="\n\n")
     if folder := arguments.out or arguments.record and ROOT / "benchmarks" / "results" / "sweep":
-        summary.save(folder, measure.conditions(Settings(), {}), arguments.pattern, timings)
+        summary.save(folder, measure.conditions(Settings(), {}), timings)
 
 
 if __name__ == "__main__":

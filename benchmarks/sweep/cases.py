@@ -10,6 +10,7 @@ from fastreg.tools.trial import make_module
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 COMPILED = ("backend", "inductor")
 _IDLE = ("dropout", "channel_dropout", "drop_path", "relu_dropout", "relu_dropout_pool")  # also timed in eval
+_IDLE += ("attention", "dropout_add_layer_norm")
 _GIGABYTE = [Case(op, (80, 64, 224, 224), "channels_last") for op in ("batchnorm", "dropout")]
 
 
@@ -24,7 +25,7 @@ def op_cases(op):
         (sizes, layouts, ("frozen", "no_grad"), DTYPES[:1], ["module"]),
         ((tiny, medium, large), layouts, usual, DTYPES, ["module"]),
         (sizes, layouts, usual, DTYPES[:1], ("function", "converted")),
-        (sizes, layouts[-1:], usual, DTYPES[:1], COMPILED),
+        (sizes[1:], layouts[-1:], usual, DTYPES[:1], COMPILED),
     ]
     if "converted" in entry.ways:  # the main ops
         blocks.append(([(10 * large[0], *large[1:])], layouts, ["training"], DTYPES[:1], ["module"]))

@@ -14,12 +14,11 @@ from torch.nn.functional import *  # noqa: F403
 from fastreg.fusion import table
 from fastreg.nn import plain
 from fastreg.nn.capture import captured_as
-from fastreg.ops import attention
+from fastreg.ops import attention, route
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
 from fastreg.ops.penalty import check_coefficients, penalty
-from fastreg.ops.route import plainly_small_on_gpu
 from fastreg.ops.rows import Operands, Rows, default_rms_eps, run_rows
 
 __all__ = ["activity_penalty", "drop_block2d", "drop_path", "gaussian_dropout", "gaussian_noise"]
@@ -172,9 +171,11 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise over the last axes to zero mean and unit variance (Ba et al. 2016)."""
-    if not isinstance(input, Tensor) or plainly_small_on_gpu(input):
+    if not isinstance(input, Tensor) or route.plainly_small_on_gpu(input):
         return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     shape = tuple(normalized_shape)
+    if route.may_skip_planning(input) and route.for_lone_norm(input, math.prod(shape)):
+        return torch.layer_norm(input, shape, weight, bias, eps)
     return run_rows(Rows("layer", axes=len(shape), eps=float(eps)), Operands(input, None, weight, bias), shape)[0]
 
 
@@ -186,7 +187,7 @@ def rms_norm(
     if not isinstance(input, Tensor):
         return torch.nn.functional.rms_norm(input, normalized_shape, weight, eps)
     shape, eps = tuple(normalized_shape), default_rms_eps(input) if eps is None else float(eps)
-    if plainly_small_on_gpu(input):
+    if route.plainly_small_on_gpu(input):
         return torch.nn.functional.rms_norm(input, shape, weight, eps)  # type: ignore[arg-type]
     return run_rows(Rows("rms", axes=len(shape), eps=eps), Operands(input, None, weight), shape)[0]
 
@@ -257,8 +258,10 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise each sample's groups of neighbouring channels (Wu and He 2018)."""
-    if not isinstance(input, Tensor) or not isinstance(num_groups, Integral) or num_groups < 1:
+    if not isinstance(input, Tensor) or not isinstance(num_groups, (int, Integral)) or num_groups < 1:
         return torch.nn.functional.group_norm(input, num_groups, weight, bias, eps)
+    if route.may_skip_planning(input) and route.for_lone_group_norm(input, int(num_groups)):
+        return torch.group_norm(input, num_groups, weight, bias, eps)  # type: ignore[arg-type]
     x = input.float() if table.is_widened_for_group_norm(input) else input
     return run_chain(Chain(norm="group", eps=float(eps), groups=int(num_groups)), x, None, NormState(weight, bias))
 

@@ -37,6 +37,8 @@ _GPU_MASK_BYTES = 90 * 10**6  # of a shared mask, which takes more launches and 
 _SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication is as fast, and needs no Python in backward
 _BFLOAT16_MASK_BYTES = 2 << 20  # the same where torch's arithmetic is slow
 _COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs some 50 µs a call
+_LONE_NORM_BYTES = 6 << 20  # below it torch's own norm runs in cache, and a kernel saves less than its Python costs
+_NARROW_NORM, _WIDE_NORM = 32, 1 << 18  # values to a mean. Torch pays for each mean, and gives it to one thread
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
 _FEW_CHANNELS = 16  # below it the depthwise kernel moves single elements
 _SMALL_PLANE, _SMALL_LONE_PLANE = 64, 256  # elements, of a GroupNorm among other steps and alone
@@ -57,6 +59,9 @@ class Route(NamedTuple):
     reason: str | None = None  # why torch does the arithmetic, if it does
 
 
+_TORCHS_NORM = Route("numba", "with no step beside it, torch's norm is as fast at this size")
+
+
 def _checked(name: str, source: str) -> str:
     if name not in BACKENDS:
         raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, but got {name!r}")
@@ -66,6 +71,7 @@ def _checked(name: str, source: str) -> str:
 requested = _checked(os.environ.get("FASTREG_BACKEND") or "auto", "FASTREG_BACKEND")
 _open_blocks = {object(): requested}  # in the order in which they were entered
 _lock = threading.Lock()
+plans_are_watched = False  # by `explain` or `compare`, which have to see every call
 
 
 @contextmanager
@@ -218,11 +224,29 @@ def _small_on_gpu(x: Tensor, limit: int = GPU_BYTES) -> Route | None:
     return None
 
 
+def may_skip_planning(x: Any) -> bool:
+    """Whether a layer may ask a rule about x by itself. Planning would cost a tenth of a small step in torch."""
+    if intercepted() or plans_are_watched or requested != "auto":
+        return False
+    return type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+
+
 def plainly_small_on_gpu(x: Any) -> bool:
-    """Whether the rules below are sure to hand x to torch. A step on such tensors is bound by the host, so the common
-    layers ask this first, and skip planning."""
-    plain = type(x) is Tensor and x.is_cuda and x.layout == torch.strided and not torch.compiler.is_dynamo_compiling()
-    return plain and requested == "auto" and x.nbytes < GPU_BYTES
+    """Whether the rules below are sure to hand x to torch."""
+    return type(x) is Tensor and x.is_cuda and may_skip_planning(x) and x.nbytes < GPU_BYTES
+
+
+def for_lone_norm(x: Tensor, width: int) -> Route | None:
+    """A LayerNorm or GroupNorm with no other step, and `width` values to each mean."""
+    usual = x.is_cpu and x.dtype in (torch.float32, torch.float64) and not is_traced(x)
+    return _TORCHS_NORM if usual and x.nbytes < _LONE_NORM_BYTES and _NARROW_NORM <= width < _WIDE_NORM else None
+
+
+def for_lone_group_norm(x: Tensor, groups: int) -> Route | None:
+    """Torch's code for channels last loses the variance at a large mean."""
+    if is_traced(x) or len(strides := x.stride()) < 2 or (len(strides) > 3 and strides[1] <= strides[-1]):
+        return None
+    return for_lone_norm(x, x.numel() // (x.size(0) * groups or 1))
 
 
 def for_noise(x: Tensor) -> Route | None:
@@ -244,10 +268,12 @@ def for_shared_mask(x: Tensor, axes: int, kind: str) -> Route | None:
 
 
 def for_depthwise(x: Tensor, depthwise: Depthwise, channels_last: bool) -> Route | None:
-    if depthwise.head_norm or depthwise.tail_norm or x.dtype != torch.float32 or x.dim() != 4:
+    norms = depthwise.head_norm, depthwise.tail_norm
+    if "batch" in norms or x.dtype != torch.float32 or x.dim() != 4:
         return None
-    tuned = channels_last and depthwise.size == 3 and depthwise.stride == 2
-    if tuned or certainly(x.shape[1] < _FEW_CHANNELS):
+    if certainly(x.shape[1] < _FEW_CHANNELS):
+        return Route("numba", "with few channels and no batch statistics, torch's convolution is as fast")
+    if channels_last and depthwise.size == 3 and depthwise.stride == 2 and not any(norms):
         return Route("numba", "without a norm beside it, torch's convolution is as fast")
     return None
 
@@ -259,11 +285,12 @@ def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
         return None
     if not x.is_cpu:
         return _small_on_gpu(x)
-    # The kernel pays for each plane. Torch's channels-last code is as quick, but loses the variance at a large mean.
-    if chain.groups and memory_format(x) == torch.contiguous_format:
-        fused = chain.pre or chain.post or chain.residual or chain.window
+    if chain.groups and memory_format(x) == torch.contiguous_format:  # the kernel pays for each plane
+        fused = chain.pre or chain.post or chain.residual or chain.window or chain.drop_path
         if certainly(math.prod(x.shape[2:]) < (_SMALL_PLANE if fused else _SMALL_LONE_PLANE)):
             return Route("numba", "torch's GroupNorm is faster on small contiguous maps")
+        if not fused and (preferred := for_lone_group_norm(x, chain.groups)):
+            return preferred
     # The reference would read the counter of a cumulative average.
     if not is_traced(x) or (chain.norm == "batch" and chain.momentum is None):
         return None

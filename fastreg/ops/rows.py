@@ -4,6 +4,7 @@ Backward keeps the norm's input, a few numbers for each row and the seed. That i
 the caller does not see it, so that second derivatives reach x and the residual through it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -199,6 +200,9 @@ class RowsForward(_Direction):
         rows = call.settings.rows
         if rows.noise == "drop_path" and not t.x.is_cpu:
             return route.for_shared_mask(t.x, 1, "dropout")  # so that fused and unfused layers draw alike
+        alone = rows.centres() and not call.settings.combines()
+        if alone and (preferred := route.for_lone_norm(t.x, math.prod(t.x.shape[-rows.axes :]))):
+            return preferred
         return route.for_chain(t.x, Chain(norm="batch", noise=rows.perturbation()), False)  # it makes the same passes
 
     def reference(self, call: Call, t: Operands) -> Any:

@@ -109,7 +109,7 @@ HEADS = Shapes(
         *((4, 6, 512, 128), (1, 8, 1024, 64), (1, 2, 2048, 32)),
     ),
     sizes=((1, 2, 8, 8), (2, 4, 48, 16), (4, 8, 128, 32), (2, 12, 512, 64)),
-    unusual=(),
+    unusual=((512, 4, 9, 16), (64, 3, 49, 32), (3, 5, 197, 88), (1, 1, 1500, 200), (2, 2, 77, 1000)),
     sample=(25, 256, 64),
     gpu=(32, 16, 1024, 96),
     layouts=LAYOUTS[:1],
@@ -213,9 +213,11 @@ def _depthwise(size: int, stride: int, nn: Library, case: Case) -> Module:
     return layer.to(getattr(torch, case.dtype))
 
 
-def _norm_function(nn: Library, layer: Any) -> Callable[..., Any]:
-    names = ("running_mean", "running_var", "weight", "bias", "training")
-    return partial(nn.functional.batch_norm, **{name: getattr(layer, name) for name in names})
+def _norm_function(name: str, *arguments: str) -> Callable[[Library, Any], Callable[..., Any]]:
+    """With the layer's attributes of these names, its weight and its eps."""
+    return lambda nn, layer: partial(
+        getattr(nn.functional, name), **{each: getattr(layer, each) for each in (*arguments, "weight", "eps")}
+    )
 
 
 def _dropout_function(name: str) -> Callable[[Library, Any], Callable[..., Any]]:
@@ -289,7 +291,7 @@ _NORMALS_ERROR = 2e-4  # the logarithm of a float32 uniform near 1 has few good 
 CATALOGUE = {
     "batchnorm": Entry(
         "BatchNorm",
-        _norm_function,
+        _norm_function("batch_norm", "running_mean", "running_var", "bias", "training"),
         checks={"norm": {}, "norm, channels last, bfloat16": {**_LAST, "dtype": "bfloat16"}},
         bench=Bench((3, 2), 2, worst=1),
         ways=_EVERY_WAY,
@@ -310,10 +312,10 @@ CATALOGUE = {
         "BatchNorm → DropPath → + → ReLU",
         inputs=lambda case: [case.shape] * 2,
         checks={"norm > drop path > add > relu, channels last": _LAST},
-        ways=(),
+        ways=("backend",),
         launches=5,
     ),
-    "bn_relu_dropout": Entry("BatchNorm → ReLU → Dropout", ways=(), launches=4),
+    "bn_relu_dropout": Entry("BatchNorm → ReLU → Dropout", launches=4),
     "relu_bn_pool": Entry(
         "ReLU → BatchNorm → pool 2",
         fits=_is_map,
@@ -354,9 +356,18 @@ CATALOGUE = {
         by_channel=False,
         checks={"masked norm > relu": {}},
         bench=Bench((3, 2), 3, title="Masked BatchNorm → ReLU", rivals={"gathered": GATHERING}),
+        ways=("module", "inductor"),  # no stock layer takes a mask
+        moved=8,
         launches=4,
     ),
-    "group_norm": Entry("GroupNorm", fits=_has_spread, by_channel=False, ways=("module", "backend")),
+    "group_norm": Entry(
+        "GroupNorm",
+        _norm_function("group_norm", "num_groups", "bias"),
+        fits=_has_spread,
+        by_channel=False,
+        ways=_EVERY_WAY,
+    ),
+    "instance_norm": Entry("InstanceNorm", _norm_function("instance_norm", "bias"), fits=_has_planes, by_channel=False),
     "gn_silu": Entry(
         "GroupNorm → SiLU",
         fits=_has_spread,
@@ -364,11 +375,17 @@ CATALOGUE = {
         by_channel=False,
         checks={"group norm > silu": {}},
         bench=Bench((3, 2), 2, worst=1),
+        ways=_EVERY_WAY,
         moved=8,
         launches=4,
     ),
     "gn_silu_dropout": Entry(
-        "GroupNorm → SiLU → Dropout", shapes=_LATENTS, by_channel=False, bench=Bench((3, 2), 6, rate=0.1), ways=()
+        "GroupNorm → SiLU → Dropout",
+        shapes=_LATENTS,
+        fits=_has_spread,
+        by_channel=False,
+        bench=Bench((3, 2), 6, rate=0.1),
+        ways=_EVERY_WAY,
     ),
     "in_leaky": Entry(
         "InstanceNorm → LeakyReLU",
@@ -377,6 +394,7 @@ CATALOGUE = {
         by_channel=False,
         checks={"instance norm > leaky relu, channels last": _LAST},
         bench=Bench((3, 2), 2.5, worst=1, title="InstanceNorm2d → LeakyReLU"),
+        ways=_EVERY_WAY,
         moved=8,
         launches=4,
     ),
@@ -395,7 +413,8 @@ CATALOGUE = {
         by_channel=False,
         checks={"norm > relu6 > depthwise > norm > relu6, channels last": _LAST},
         bench=Bench((3, 2), 2, worst=1, title="BatchNorm → ReLU6 → 3×3 depthwise → BatchNorm → ReLU6"),
-        ways=("module", "backend"),
+        ways=_EVERY_WAY,
+        moved=14,
         cpu_only=True,
     ),
     "depthwise5": Entry(
@@ -405,11 +424,10 @@ CATALOGUE = {
         by_channel=False,
         checks={"norm > silu > strided depthwise > norm > silu": {}},
         bench=Bench((3, 2), 2, worst=1, title="BatchNorm → SiLU → 5×5 depthwise of stride 2 → BatchNorm → SiLU"),
-        ways=(),
         cpu_only=True,
     ),
     "relu_dropout": Entry("ReLU → Dropout"),
-    "gelu_dropout": Entry("GELU → Dropout", ways=(), launches=2),
+    "gelu_dropout": Entry("GELU → Dropout", launches=2),
     "relu_dropout_pool": Entry(
         "ReLU → Dropout → pool 2",
         fits=_is_map,
@@ -481,11 +499,29 @@ CATALOGUE = {
         checks={"attention": {}, "attention, bfloat16": {"dtype": "bfloat16"}},
         roundings=3,  # backward subtracts a sum over the rounded output, as torch's tiled kernel does
         bench=Bench((0, 0), 5, worst=2.5, title="Attention with dropout", rate=0.1),
-        ways=(),
+        ways=("module", "backend", "inductor"),
+        moved=12,
         cpu_only=True,
     ),
-    "layer_norm": Entry("LayerNorm", shapes=TOKENS, by_channel=False, bench=Bench((3, 2), 1.5)),
-    "rms_norm": Entry("RMSNorm", shapes=TOKENS, by_channel=False, checks={"rms norm": {}}, bench=Bench((3, 2), 2)),
+    "layer_norm": Entry(
+        "LayerNorm",
+        _norm_function("layer_norm", "normalized_shape", "bias"),
+        shapes=TOKENS,
+        by_channel=False,
+        bench=Bench((3, 2), 1.5),
+        ways=_EVERY_WAY,
+        moved=5,
+    ),
+    "rms_norm": Entry(
+        "RMSNorm",
+        _norm_function("rms_norm", "normalized_shape"),
+        shapes=TOKENS,
+        by_channel=False,
+        checks={"rms norm": {}},
+        bench=Bench((3, 2), 2),
+        ways=_EVERY_WAY,
+        moved=5,
+    ),
     "dropout_add_layer_norm": Entry(
         "Dropout → + → LayerNorm",
         inputs=lambda case: [case.shape] * 2,
@@ -493,7 +529,8 @@ CATALOGUE = {
         by_channel=False,
         checks={"dropout > add > layer norm": {}},
         bench=Bench((6, 2), 6, title="Dropout → + residual → LayerNorm", rate=0.1),
-        ways=("module", "backend"),
+        ways=("module", "backend", "inductor"),
+        moved=8,
     ),
     "penalty": Entry("penalty", fits=lambda shape: math.prod(shape) < 2**26, by_channel=False, moved=3, launches=2),
     "joint_penalty": Entry("penalty", inputs=_two_weights, checks={"penalty": {}}, ways=()),

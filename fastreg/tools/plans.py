@@ -44,6 +44,7 @@ def _install(change: Change | None) -> None:
         else:
             _changes[threading.get_ident()] = change
         op._recall = _recall_changed if _changes else _recall  # type: ignore[assignment]
+        route.plans_are_watched = bool(_changes)
 
 
 @contextmanager

@@ -102,4 +102,5 @@ class Trial:
         for target, source in zip(*states, strict=True):
             target.data = widened(source)
         inputs = [widened(x).requires_grad_(self.case.tracked) for x in self.inputs]
-        return Trial(self.case, module, inputs, grads=[widened(grad) for grad in self.grads]).results()
+        grads = [widened(grad).contiguous() for grad in self.grads]  # torch's InstanceNorm misreads channels last
+        return Trial(self.case, module, inputs, grads=grads).results()
