@@ -55,9 +55,12 @@ def _borrowed(ours: Trial, channels: slice, name: str, amount: float, *block: in
     alone = sum(not list(module.children()) for module in ours.module.modules()) == 1
     layer = ours.forward if alone else getattr(FASTREG, name)(amount, *block)  # a compiler may draw its own numbers
 
+    x, y = ours.inputs[0], ours.forward(*ours.inputs)
+    like = y if y.shape == x.shape and not alone else x  # the numbers follow the layout, which a norm may change
+
     def image(value: float) -> Tensor:
         torch.manual_seed(_CHECK_SEED)
-        return layer(torch.full_like(ours.inputs[0].detach(), value))[:, channels].double()
+        return layer(torch.full_like(like.detach(), value))[:, channels].double()
 
     at_zero, at_one = image(0), image(1)
     draws = at_one.shape[: NOISES[name].axes].numel() / math.prod(block) ** 2

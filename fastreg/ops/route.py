@@ -42,6 +42,7 @@ _NARROW_NORM, _WIDE_NORM = 32, 1 << 18  # values to a mean. Torch pays for each 
 _NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
 _FEW_CHANNELS = 16  # below it the depthwise kernel moves single elements
 _SMALL_PLANE, _SMALL_LONE_PLANE = 64, 256  # elements, of a GroupNorm among other steps and alone
+_SMALL_POOLED_PLANE = 36  # elements. The kernel evaluates all nine taps of a window, inside the map or not
 FEW_DECISIONS = 16384
 _FEW_QUERIES, _FEW_SCORES = 16, 1 << 16  # a vector of attention's kernel holds 16 queries
 
@@ -278,19 +279,27 @@ def for_depthwise(x: Tensor, depthwise: Depthwise, channels_last: bool) -> Route
     return None
 
 
+def _for_group_norm(x: Tensor, chain: Chain) -> Route | None:
+    """The kernel pays for each plane. Beside torch's slow noise, only what it pays for each sample shows."""
+    if memory_format(x) != torch.contiguous_format:  # see `for_lone_group_norm`
+        return None
+    fused = chain.pre or chain.post or chain.residual or chain.window or chain.drop_path or chain.noise
+    if certainly(math.prod(x.shape[1 if chain.noise else 2 :]) < (_SMALL_PLANE if fused else _SMALL_LONE_PLANE)):
+        return Route("numba", "torch's GroupNorm is faster on small contiguous maps")
+    return None if fused else for_lone_group_norm(x, chain.groups)
+
+
 def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
+    if x.is_cpu and chain.groups and (preferred := _for_group_norm(x, chain)):
+        return preferred
     if chain.noise:
         return for_noise(x)  # so that fused and unfused layers draw alike
     if synchronised or (chain.masked and not x.is_cpu):  # their references take dozens of launches
         return None
     if not x.is_cpu:
         return _small_on_gpu(x)
-    if chain.groups and memory_format(x) == torch.contiguous_format:  # the kernel pays for each plane
-        fused = chain.pre or chain.post or chain.residual or chain.window or chain.drop_path
-        if certainly(math.prod(x.shape[2:]) < (_SMALL_PLANE if fused else _SMALL_LONE_PLANE)):
-            return Route("numba", "torch's GroupNorm is faster on small contiguous maps")
-        if not fused and (preferred := for_lone_group_norm(x, chain.groups)):
-            return preferred
+    if chain.window == 3 and certainly(math.prod(x.shape[2:]) < _SMALL_POOLED_PLANE):
+        return Route("numba", "torch's 3x3 pool is faster on maps this small")
     # The reference would read the counter of a cumulative average.
     if not is_traced(x) or (chain.norm == "batch" and chain.momentum is None):
         return None

@@ -44,8 +44,8 @@ def test_the_recorded_cases_are_still_in_the_sweep():
 @pytest.mark.parametrize("op", [op for op, entry in CATALOGUE.items() if entry.ways])
 def test_every_op_runs_in_each_layout_mode_and_eager_way(op):
     """On torch's own ops, so this compiles nothing."""
-    tiny = CATALOGUE[op].shapes.sizes[0]
-    chosen = [case for case in cases.op_cases(op) if case.shape == tiny and case.dtype == "float32"]
+    small = CATALOGUE[op].shapes.sizes[1]
+    chosen = [case for case in cases.op_cases(op) if case.shape == small and case.dtype == "float32"]
     assert chosen
     with fastreg.backend("torch"):
         for case in chosen:
@@ -58,3 +58,13 @@ def test_every_op_runs_in_each_layout_mode_and_eager_way(op):
 def test_a_table_counts_the_large_losses():
     timings = [summary.Timing("", size, 1, stock) for size, stock in ((999_999, 0.5), (10**6, 0.94), (10**6, 0.96))]
     assert summary.table({"run": timings}).splitlines()[-1].split("|")[-2].strip() == "1"
+
+
+def test_a_later_run_replaces_its_own_cases_and_those_of_other_conditions(tmp_path):
+    conditions = {"cpu_capability": "AVX2", "threads": 2, "version": 1}
+    first, second, again = (summary.Timing(name, 1, 1, stock) for name, stock in (("a", 1), ("b", 1), ("b", 2)))
+    summary.save(tmp_path, conditions, [first, second])
+    summary.save(tmp_path, conditions, [again])
+    assert summary.load(tmp_path) == {"AVX2, 2 threads": [first, again]}
+    summary.save(tmp_path, conditions | {"version": 2}, [second])
+    assert summary.load(tmp_path) == {"AVX2, 2 threads": [second]}

@@ -164,6 +164,14 @@ def test_a_lone_convolution_stays_torchs_where_that_is_as_fast(convolved):
     assert not convolved
 
 
+@pytest.mark.parametrize("default_dtype", [torch.float32], indirect=True)
+@pytest.mark.parametrize("training", [False, True])
+def test_few_channels_fuse_only_with_batch_statistics(convolved, training):
+    model = fastreg.convert(nn.Sequential(nn.Conv2d(3, 3, 3, groups=3), nn.BatchNorm2d(3))).train(training)
+    assert_like_stock(model, torch.randn(2, 3, 9, 9))
+    assert bool(convolved) == training
+
+
 def test_a_norm_of_another_rank_raises_as_in_torch():
     with pytest.raises(ValueError, match="expected 2D or 3D input"):
         fastreg.convert(nn.Sequential(nn.BatchNorm1d(16), depthwise()))(maps(SHAPE))

@@ -13,6 +13,7 @@ from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import Chain
 from fastreg.ops.dropout import Noise, Noised, perturb_op
+from fastreg.tools.plans import Watch
 
 
 def test_blocks_nest_and_restore_after_an_error():
@@ -104,3 +105,52 @@ def test_small_gpu_tensors_skip_planning_and_get_what_it_would_give(monkeypatch)
     expected = step(torch.nn, x)
     assert torch.equal(step(nn, x), expected) and not decided
     assert torch.equal(step(nn, torch.nn.Parameter(x)), expected) and decided
+
+
+def arithmetic(model, x):
+    """What ran each op of a forward pass by default, and its result."""
+    seen = []
+    with fastreg.backend("auto"), Watch(seen.append).on():
+        return model(x), [each.backend for each in seen]
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "expected"),
+    [
+        (lambda: nn.LayerNorm(32), lambda: torch.randn(4, 32), "torch"),
+        (lambda: nn.LayerNorm(31), lambda: torch.randn(4, 31), "numba"),
+        (lambda: nn.LayerNorm(2**18), lambda: torch.randn(1, 2**18), "numba"),
+        (lambda: nn.LayerNorm(1024), lambda: torch.randn(1536, 1024), "numba"),
+        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 4, 16, 16), "torch"),
+        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 8, 16, 32)[:, :4, :, ::2], "torch"),
+        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 16, 16, 4).movedim(-1, 1), "numba"),
+        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 16, 16, 8)[..., ::2].movedim(-1, 1), "numba"),
+    ],
+)
+def test_a_lone_norm_gives_the_same_bits_whether_or_not_it_skips_planning(layer, x, expected):
+    layer, x = layer(), x()
+    planned, backends = arithmetic(layer, x)
+    with fastreg.backend("auto"):
+        direct = layer(x)
+    assert backends == [expected]
+    assert ("Native" in direct.grad_fn.name()) == (expected == "torch")
+    assert torch.equal(direct, planned) and direct.stride() == planned.stride()
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "fused"),
+    [
+        (lambda: (nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (4, 3, 5, 7), False),
+        (lambda: (nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (4, 3, 6, 6), True),
+        (lambda: (nn.GroupNorm(1, 63), nn.SiLU(), nn.Dropout()), (9, 63), False),
+        (lambda: (nn.GroupNorm(1, 64), nn.SiLU(), nn.Dropout()), (9, 64), True),
+    ],
+)
+def test_chains_on_tiny_maps_run_apart_and_keep_their_numbers(layers, shape, fused):
+    model, x = nn.Sequential(*layers()), torch.randn(shape)
+    torch.manual_seed(0)
+    y, _ = arithmetic(model, x)
+    torch.manual_seed(0)
+    with fastreg.backend("numba"):
+        torch.testing.assert_close(y, model(x))
+    assert ("Chain" in y.grad_fn.name()) == fused

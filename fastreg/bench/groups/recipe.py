@@ -20,19 +20,25 @@ import fastreg
 from fastreg.augment import ImageAugment, MixUpOrCutMix
 from fastreg.bench.case import OURS, Benchmark, Group, Run, Settings, Target, Work, WrongResult, require_close
 
-BATCH, PHOTOS, CLASSES = 128, 192, 1000
+BATCH, CLASSES = 128, 1000
 MEAN, STD, ERASED, JITTER, HUE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0.1, (0.6, 1.4), 0.1
 Recipe = Callable[[Sequence[Any]], Tensor]  # from photos to a batch
 
 
-def _photos() -> list[Tensor]:
+def _photos(batch: int = BATCH, scale: float = 1) -> list[Tensor]:
     """Smooth shapes with grain, a quarter of them upright, and [H, W, C] in memory as decoders leave them."""
-    scene = F.interpolate(torch.rand(1, 3, 24, 24), 720, mode="bicubic")[0] * 200 + 20 * torch.rand(3, 720, 720)
+    count, short, long = batch * 3 // 2, round(350 * scale), round(500 * scale)
+    side = max(short + 50, long) + count
+    scene = F.interpolate(torch.rand(1, 3, 24, 24), side, mode="bicubic")[0] * 200 + 20 * torch.rand(3, side, side)
     pixels, photos = scene.clamp(0, 255).byte().permute(1, 2, 0), []
-    for k in range(PHOTOS):
-        height, width = (500, 350 + k % 51) if k % 4 == 0 else (350 + k % 51, 500)
+    for k in range(count):
+        height, width = (long, short + k % 51) if k % 4 == 0 else (short + k % 51, long)
         photos.append(pixels[k : k + height, k : k + width].contiguous().permute(2, 0, 1))
     return photos
+
+
+def _batch(photos: Sequence[Any]) -> int:
+    return len(photos) * 2 // 3
 
 
 def _step(recipe: Recipe, photos: Sequence[Any], count: int) -> Tensor:
@@ -56,8 +62,8 @@ def _peer(recipe: Recipe, photos: Sequence[Any], threads: int, size: int) -> Run
     if (shape := tuple(_step(recipe, photos, 2).shape)) != (2, 3, size, size):
         raise WrongResult(f"a peer gives the shape {shape}")
     if threads == 1:
-        return partial(_on_threads, 1, partial(_step, recipe, photos, BATCH))
-    shares: Any = [BATCH // threads] * threads
+        return partial(_on_threads, 1, partial(_step, recipe, photos, _batch(photos)))
+    shares: Any = [_batch(photos) // threads] * threads
     work = partial(_in_worker, recipe, photos)
     return partial(list, DataLoader(shares, num_workers=threads, collate_fn=work, persistent_workers=True))
 
@@ -83,9 +89,10 @@ def _work(
     crop = {"output_size": size, "resized_crop_scale": (0.08, 1), "horizontal_flip": True}
     options = {**crop, "rescale": 1 / 255, "mean": MEAN, "std": STD, "erase_p": ERASED, **options}
     ours, mix = ImageAugment(**options, dtype=settings.dtype), MixUpOrCutMix(CLASSES)
-    photos, labels = [photo.to(settings.device) for photo in photos], torch.arange(BATCH, device=settings.device)
+    photos = [photo.to(settings.device) for photo in photos]
+    labels = torch.arange(_batch(photos), device=settings.device)
     recipe: Recipe = (lambda chosen: mix(ours(chosen), labels)[0]) if ours.policy else ours
-    run = partial(_on_threads, threads, partial(_step, recipe, photos, BATCH))
+    run = partial(_on_threads, threads, partial(_step, recipe, photos, _batch(photos)))
     return Work({OURS: run, **peers}, partial(_check, ours, photos), capturable=False)
 
 
@@ -93,11 +100,14 @@ def _torchvision(transform: Any, mix: Any, photos: Sequence[Any]) -> Tensor:
     return mix(torch.stack([transform(photo) for photo in photos]), torch.arange(len(photos)))[0]
 
 
-def whole(size: int, threads: int, settings: Settings) -> Work:
+def whole(
+    size: int, threads: int, settings: Settings, batch: int = BATCH, scale: float = 1, policy: str = "trivial"
+) -> Work:
     from torchvision.transforms import v2
 
-    photos, policy = _photos(), v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
-    early = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), policy]
+    photos, operations = _photos(batch, scale), {"trivial": v2.TrivialAugmentWide, "rand": v2.RandAugment}[policy]
+    early = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
+    early += [operations(interpolation=v2.InterpolationMode.BILINEAR)]
     late = [v2.ToDtype(settings.dtype, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
     late += [v2.RandomErasing(ERASED, inplace=True)]
     mix = v2.RandomChoice([v2.MixUp(alpha=0.2, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)])
@@ -113,7 +123,49 @@ def whole(size: int, threads: int, settings: Settings) -> Work:
         name: _peer(partial(_torchvision, v2.Compose(steps), mix), list(given), threads, size)
         for name, (steps, given) in sides.items()
     }
-    return _work(settings, size, threads, photos, peers, policy="trivial")
+    return _work(settings, size, threads, photos, peers, policy=policy)
+
+
+def _each_pair(transform: Any, pairs: Sequence[Any]) -> Tensor:
+    images, masks = zip(*[transform(*pair) for pair in pairs], strict=True)
+    torch.stack(masks)
+    return torch.stack(images)
+
+
+def _check_masks(ours: ImageAugment, photos: list[Tensor], masks: list[Tensor]) -> None:
+    """Against the float64 reference on the same draws. A position on a pixel's edge may round to its neighbour."""
+    wide = copy.deepcopy(ours)
+    wide.dtype = torch.float64
+    torch.manual_seed(1)
+    with fastreg.backend("auto"):
+        expected = wide(photos[:6], masks=masks[:6])
+    torch.manual_seed(1)
+    for what, found, wanted in zip(("batch", "mask"), ours(photos[:6], masks=masks[:6]), expected, strict=True):
+        require_close(f"the {what}", found, wanted, 2e-2)
+
+
+def segmented(size: int, batch: int, scale: float, settings: Settings) -> Work:
+    """A resized crop, a flip and a change of hue, with a mask for each photo."""
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    photos = _photos(batch, scale)
+    masks = [photo[0] // 32 for photo in photos]
+    steps = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), v2.ColorJitter(hue=HUE)]
+    recipe = partial(_each_pair, v2.Compose([*steps, v2.ToImage(), v2.ToDtype(settings.dtype, scale=True)]))
+    peers = {
+        f"torchvision, {name}": _peer(recipe, list(zip(given, map(tv_tensors.Mask, masks), strict=True)), 2, size)
+        for name, given in (("PIL", map(v2.functional.to_pil_image, photos)), ("tensors", photos))
+    }
+    crop: Any = {"output_size": size, "resized_crop_scale": (0.08, 1), "horizontal_flip": True}
+    ours = ImageAugment(**crop, hue_range=HUE, rescale=1 / 255, dtype=settings.dtype)
+    photos, masks = ([each.to(settings.device) for each in tensors] for tensors in (photos, masks))
+
+    def augmented(pairs: Sequence[Any]) -> Tensor:
+        return ours([photo for photo, _ in pairs], masks=[mask for _, mask in pairs])[0]
+
+    run = partial(_on_threads, 2, partial(_step, augmented, list(zip(photos, masks, strict=True)), batch))
+    return Work({OURS: run, **peers}, partial(_check_masks, ours, photos, masks), capturable=False)
 
 
 def _albumentations(transform: Any, photos: Sequence[np.ndarray]) -> Tensor:
@@ -139,6 +191,19 @@ def shared(size: int, threads: int, jitters: bool, settings: Settings) -> Work:
 
 _CASES = [(size, threads) for size in (176, 224) for threads in (1, 2)]
 
+# The batch, the photos' scale and the side that they go to: thumbnails, a camera's files, enlarging, and a tiny batch.
+_UNUSUAL = [(256, 0.1, 32), (8, 6, 224), (16, 0.3, 417), (2, 1, 299)]
+
+
+def _unusual_name(batch: int, scale: float, size: int, steps: str) -> str:
+    return f"{batch} of about {round(350 * scale) + 25}×{round(500 * scale)} to {size}, {steps}"
+
+
+def _unusual(batch: int, scale: float, size: int, steps: str, settings: Settings) -> Work:
+    if steps == "hue and masks":
+        return segmented(size, batch, scale, settings)
+    return whole(size, 2, settings, batch, scale, {"TrivialAugment": "trivial", "RandAugment": "rand"}[steps])
+
 
 def _name(size: int, threads: int) -> str:
     return f"to {size}, {'one thread' if threads == 1 else 'two threads'}"
@@ -162,5 +227,15 @@ GROUPS = [
         ],
         [Target(worst=2)],
         ["albumentations"],
+    ),
+    Group(
+        "augment_sizes",
+        "Policies and masks on photos of unusual sizes",
+        [
+            Benchmark(_unusual_name(*case, steps), partial(_unusual, *case, steps))
+            for steps in ("TrivialAugment", "RandAugment", "hue and masks")
+            for case in _UNUSUAL
+        ],
+        requires=["torchvision"],
     ),
 ]

@@ -56,6 +56,10 @@ class Buffer:
         self.ir, self.dtype = address, dtype
         self.stored, self.element = _STORED[dtype], _LOADED[dtype]
 
+    @property
+    def address(self) -> Value:
+        return Value(simd.builder.ptrtoint(self.ir, I64))
+
     def _pointer(self, index: Any, kind: ir.Type) -> ir.Value:
         size = self.dtype.itemsize
         offset = (

@@ -65,11 +65,7 @@ class Lookahead:
     def __init__(self) -> None:
         self._starts, self._lengths = (stack_buffer(torch.int64, self._CAPACITY + 1) for _ in range(2))
         self._taken, self._expected = Variable(integer(0)), Variable(integer(0))
-        self._starts[self._CAPACITY], self._lengths[self._CAPACITY] = self._address(self._starts), 0  # an empty row
-
-    @staticmethod
-    def _address(buffer: Buffer) -> Value:
-        return Value(simd.builder.ptrtoint(buffer.ir, simd.I64))
+        self._starts[self._CAPACITY], self._lengths[self._CAPACITY] = self._starts.address, 0  # an empty row
 
     def clear(self) -> None:
         self._taken.value = self._expected.value = integer(0)
@@ -77,7 +73,7 @@ class Lookahead:
     def expect(self, matrix: Matrix, rows: Value, columns: Value) -> None:
         """The rows may lie outside the tensor."""
         for row in span(0, minimum(self._CAPACITY - self._expected.value, rows)):
-            self._starts[self._expected.value] = self._address(matrix.at(row).buffer)
+            self._starts[self._expected.value] = matrix.at(row).buffer.address
             self._lengths[self._expected.value] = columns * matrix.buffer.dtype.itemsize
             self._expected.value += 1
 

@@ -56,7 +56,7 @@ def _walk(
 
     if chain.window:
         return pool_walk(planar, pooled, partial(pooling.cells, chain), LANES)
-    return flat_walk(planar, SHORT_SUMS if summing else NO_SUMS, flat)
+    return flat_walk(planar, SHORT_SUMS if summing else NO_SUMS, flat, "grad_y")
 
 
 @kernel
@@ -107,7 +107,7 @@ def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, res
     first = Sweep(norm.coefficients, _walk(chain, planar, narrow, True, reduce))
     if chain.norm == "running":
         return assemble(way, first, norm.finish_gradients, None)
-    walk = flat_walk(planar, NO_SUMS, resume) if resumes else _walk(chain, planar, narrow, False, apply)
+    walk = flat_walk(planar, NO_SUMS, resume, resumes) if resumes else _walk(chain, planar, narrow, False, apply)
     grouped = chain.norm == "group"
     finish, second = (partial(step, grouped=grouped) for step in (norm.finish_gradients, norm.gradient_coefficients))
     return assemble(way, first, finish, Sweep(second, walk), merge=samples.merge_sums if grouped else None)

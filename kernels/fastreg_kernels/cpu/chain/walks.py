@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastreg_kernels.cpu import target
 from fastreg_kernels.cpu.buffer import Buffer, stack_buffer
 from fastreg_kernels.cpu.chain.plan import MAX_GROUP
 from fastreg_kernels.cpu.flow import Variable, as_long_as, integer, span, when
@@ -116,9 +117,16 @@ class _Strip:
                 self._totals.store(at, self._totals.load(at) + sums.value.to(F64))
 
 
-def flat_walk(planar: bool, sums: int, visit: Callable[[Any, Coefficients, Value, Value | None], Terms]) -> Walk:
-    """Visit every vector of elements as visit(a, coefficients, position, mask)."""
+def flat_walk(
+    planar: bool, sums: int, visit: Callable[[Any, Coefficients, Value, Value | None], Terms], source: str = "x"
+) -> Walk:
+    """Visit every vector of elements as visit(a, coefficients, position, mask).
+
+    A visitor that does not sum may see an element twice, unless its output is the argument that `source` names.
+    """
     short = sums == SHORT_SUMS
+    # Masked stores are slow without AVX-512, so a plane then starts and ends in whole vectors that overlap the others.
+    overlaps = sums == NO_SUMS and not target.HAS_MASKS
 
     # Vectors keep to the tensor's own alignment: one that straddles two cache lines is slow, and cannot be streamed.
     def along(last: Value, i: Variable, step: Callable[[Value | None], None]) -> None:
@@ -139,7 +147,12 @@ def flat_walk(planar: bool, sums: int, visit: Callable[[Any, Coefficients, Value
         start, stop, i = start * LANES, minimum(stop * LANES, p.inner), Variable(integer(0))
 
         def step(count: Value | None) -> None:
-            strip.add(visit(a, strip.k, i.value, None if count is None else first_lanes(count)))
+            position = i.value
+            if count is not None and overlaps:
+                whole = (stop - start >= LANES) & (p.streams_runs == 0) & (a.out.address != getattr(a, source).address)
+                position = where(whole, minimum(position, plane + stop - LANES), position)
+                count = where(whole, LANES, count)
+            strip.add(visit(a, strip.k, position, None if count is None else first_lanes(count)))
 
         for first in span(top, bottom, p.tile):
             for channel in span(low, high):
