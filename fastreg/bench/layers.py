@@ -19,10 +19,12 @@ from fastreg_kernels.attention import noise_shape
 
 _CHECKED_ELEMENTS = 2**22
 _CHECK_SEED = 1
+# The interfaces that start from a stock model. The compile backend fuses only fastreg's own drop path.
+_UNCHANGED = {"converted": STOCK, "backend": library(STOCK, DropPath=FASTREG.DropPath)}
 
 
 def _ours(case: Case, inputs: Sequence[Tensor]) -> Trial:
-    module = make_module(case, STOCK if case.way in ("converted", "backend") else FASTREG, inputs[0].device)
+    module = make_module(case, _UNCHANGED.get(case.way, FASTREG), inputs[0].device)
     if case.way == "converted":
         return Trial(case, fastreg.convert(module), inputs)
     return Trial(case, module, inputs, _forward(case, FASTREG, module, case.way))
