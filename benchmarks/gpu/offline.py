@@ -101,7 +101,7 @@ def _forget():
 def launches(case, target):
     """Those of one step. Meta tensors have no values, so a step that waited for one would raise."""
     with capture(target) as found:
-        trial = cases.trial(case, "cpu" if case.op == "cutmix" else "meta")  # Beta draws need values
+        trial = cases.trial(case, "cpu" if case.op in ("cutmix", "mixup") else "meta")  # Beta draws need values
         found.clear()
         trial.run()
     return found

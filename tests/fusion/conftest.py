@@ -19,6 +19,12 @@ def default_dtype(request):
 
 
 @pytest.fixture
+def as_if_large(monkeypatch):
+    """A lone norm takes the route that it would on many megabytes."""
+    monkeypatch.setattr(route, "_LONE_NORM_BYTES", 0)
+
+
+@pytest.fixture
 def launched(monkeypatch):
     """The chains whose forward kernels ran, such as "norm relu pool"."""
     chains, real = [], chain_op.prepare

@@ -15,6 +15,7 @@ from tests.fusion.support import assert_like_stock, compiled, maps, scramble, st
 from tests.ops.oracle import padded, random_mask
 
 LAST = torch.channels_last
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 def tracking(**options):

@@ -17,6 +17,7 @@ from tests.fusion.support import compiled, step
 
 WIDTH, LENGTH, INF = 12, 8, math.inf
 CASES = {}
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 class Net(nn.Module):

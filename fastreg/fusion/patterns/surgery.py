@@ -26,10 +26,13 @@ def named(*names: str) -> set[Any]:
 
 
 MULTIPLIES, DIVIDES, CASTS = named("mul"), named("truediv", "div"), {"to", "type_as", "type", "float"}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Beyond those that the chains know: they write nothing, draw nothing and change no mode.
 _HARMLESS = {
     *MULTIPLIES | DIVIDES | CASTS,
-    *named("eq", "ne", "lt", "le", "gt", "ge", "invert", "and_", "or_", "logical_not", "bool", "where", "masked_fill"),
+    *named(*_COMPARISONS),
+    *(f"__{name}__" for name in _COMPARISONS),  # as torch 2.10 records the operators
+    *named("invert", "and_", "or_", "logical_not", "bool", "where", "masked_fill"),
     *named("ones", "zeros", "full", "arange", "tensor", "tril", "triu", "pow", "sqrt", "sub", "tanh", "erf", "softmax"),
     *named("chunk", "split", "unbind", "unsqueeze", "squeeze", "unflatten", "expand", "expand_as", "view_as"),
     *named("reshape", "permute", "transpose", "bmm", "matmul", "einsum", "sum", "rms_norm"),
