@@ -91,7 +91,7 @@ def group_norm_layer(layer: Any) -> Run | str:
 
 def is_widened_for_group_norm(x: Tensor) -> bool:
     """Whether autocast would run torch's GroupNorm in float32."""
-    return x.is_cuda and x.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled("cuda")
+    return torch.is_autocast_enabled("cuda") and x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)
 
 
 def has_statistics(state: NormState) -> bool:
