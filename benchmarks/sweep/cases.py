@@ -9,8 +9,10 @@ from fastreg.tools.trial import make_module
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 COMPILED = ("backend", "inductor")
-_IDLE = ("dropout", "channel_dropout", "drop_path", "relu_dropout", "relu_dropout_pool")  # also timed in eval
-_IDLE += ("attention", "dropout_add_layer_norm")
+_IDLE = (  # also timed in eval
+    *("dropout", "channel_dropout", "drop_path", "relu_dropout", "relu_dropout_pool"),
+    *("attention", "dropout_add_layer_norm"),
+)
 _GIGABYTE = [Case(op, (80, 64, 224, 224), "channels_last") for op in ("batchnorm", "dropout")]
 
 

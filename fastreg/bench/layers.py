@@ -56,9 +56,9 @@ def _borrowed(ours: Trial, channels: slice, name: str, amount: float, *block: in
         return torch.nn.Identity()
     alone = sum(not list(module.children()) for module in ours.module.modules()) == 1
     layer = ours.forward if alone else getattr(FASTREG, name)(amount, *block)  # a compiler may draw its own numbers
-
-    x, y = ours.inputs[0], ours.forward(*ours.inputs)
-    like = y if y.shape == x.shape and not alone else x  # the numbers follow the layout, which a norm may change
+    like = ours.inputs[0]
+    if not alone and (y := ours.forward(*ours.inputs)).shape == like.shape:
+        like = y  # the numbers follow the layout, which a norm may change
 
     def image(value: float) -> Tensor:
         torch.manual_seed(_CHECK_SEED)

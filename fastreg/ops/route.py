@@ -298,10 +298,11 @@ def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
         return None
     if not x.is_cpu:
         return _small_on_gpu(x)
+    if is_traced(x) and chain.norm == "batch" and chain.momentum is None:  # the reference would read the counter
+        return None
     if chain.window == 3 and certainly(math.prod(x.shape[2:]) < _SMALL_POOLED_PLANE):
         return Route("numba", "torch's 3x3 pool is faster on maps this small")
-    # The reference would read the counter of a cumulative average.
-    if not is_traced(x) or (chain.norm == "batch" and chain.momentum is None):
+    if not is_traced(x):
         return None
     if torch.is_grad_enabled() and (chain.pre or chain.post or chain.window):  # Inductor stores their masks slowly
         return None

@@ -72,6 +72,12 @@ def test_inductors_seeds_differ_between_calls_and_repeat_in_a_checkpoint():
         assert torch.equal(torch.autograd.grad(second.sum(), x)[0], 2 * second)
 
 
+def test_a_cumulative_average_before_a_pool_on_tiny_maps():
+    model = nn.Sequential(nn.BatchNorm2d(3, momentum=None), nn.ReLU(), nn.MaxPool2d(3, 2, 1)).double()
+    with fastreg.backend("auto"):
+        assert_like_eager(model, torch.compile(backend="aot_eager", fullgraph=True), maps(shape=(5, 3, 4, 4)).double())
+
+
 def test_in_place_dropout_the_cumulative_average_and_other_strides():
     model = nn.Sequential(norm(momentum=None), nn.Tanhshrink(), nn.Dropout(0.3, inplace=True)).double()
     x = maps(shape=(2, 3, 4, 8))[..., ::2].transpose(2, 3)

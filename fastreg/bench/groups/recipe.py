@@ -128,7 +128,7 @@ def whole(
 
 def _each_pair(transform: Any, pairs: Sequence[Any]) -> Tensor:
     images, masks = zip(*[transform(*pair) for pair in pairs], strict=True)
-    torch.stack(masks)
+    torch.stack(masks)  # as a loader would
     return torch.stack(images)
 
 
