@@ -68,7 +68,7 @@ def test_brightness(generator, factor):
     x = images(1, 3, 6, 7)
     theirs = generator().apply_transform(x[0].permute(1, 2, 0).float().numpy(), {"brightness": factor})
     ours = ImageAugment().apply_transform(x, {"brightness": factor})[0].permute(1, 2, 0)
-    assert_close(ours - 0.5, torch.from_numpy(theirs), atol=0.501)  # Keras truncates to uint8
+    assert_close(ours, torch.from_numpy(theirs), atol=1.001)  # Pillow's uint8: truncated or rounded, by its version
 
 
 @pytest.mark.parametrize(

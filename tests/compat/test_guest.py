@@ -72,13 +72,14 @@ def test_memory_stays_flat_over_ten_thousand_steps():
         for step in steps:
             model[3].p = step / 20_000  # no two are alike
             (model(inputs[step % 7]).sum() + fastreg.activity_loss(model)).backward()
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # it holds up to 4,096 names of attributes
         return sys.getallocatedblocks()  # a tensor or a graph node that stayed would hold Python objects
 
     gc.collect()
     gc.disable()  # cycles count as growth
     try:
         with fastreg.backend("numba"):
-            settled = train(range(1, 4000))  # bounded caches, ours and the interpreter's, fill first
+            settled = train(range(1, 4000))  # our bounded caches fill first
             final = train(range(4000, 10_001))
     finally:
         gc.enable()
