@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageEnhance
 
 import fastreg
 from fastreg.augment import ImageAugment
@@ -68,7 +69,9 @@ def test_brightness(generator, factor):
     x = images(1, 3, 6, 7)
     theirs = generator().apply_transform(x[0].permute(1, 2, 0).float().numpy(), {"brightness": factor})
     ours = ImageAugment().apply_transform(x, {"brightness": factor})[0].permute(1, 2, 0)
-    assert_close(ours, torch.from_numpy(theirs), atol=1.001)  # Pillow's uint8: truncated or rounded, by its version
+    # Keras goes through Pillow's uint8, which truncates or rounds, by its version.
+    truncates = ImageEnhance.Brightness(Image.new("L", (1, 1), 3)).enhance(0.25).getpixel((0, 0)) == 0
+    assert_close(ours - 0.5 * truncates, torch.from_numpy(theirs), atol=0.501)
 
 
 @pytest.mark.parametrize(
