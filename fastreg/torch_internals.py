@@ -49,7 +49,7 @@ _early_modes = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda
 _is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 _saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks", False)
 _HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost") != "lost"
-_HAS_EXPORT_FLAG = _find("torch.compiler:_is_exporting_flag", "lost") != "lost"
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 _graph_task = _find("torch._C:_current_graph_task_id")
 backward_keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
@@ -74,8 +74,8 @@ def duals_may_exist() -> bool:
 
 
 def exporting() -> bool:
-    # Torch 2.11 answers is_exporting() with True under any torch.compile.
-    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+    # Torch 2.11 answers is_exporting() with True under any torch.compile, so its flag is read where it exists.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()  # type: ignore[attr-defined]
 
 
 def torch_is_watched() -> bool:
@@ -84,9 +84,8 @@ def torch_is_watched() -> bool:
         _dispatch_modes()
         or transforms_are_active()
         or _is_tracing()
-        or not (_HAS_DUAL_LEVEL and _HAS_EXPORT_FLAG)
+        or not _HAS_DUAL_LEVEL
         or forward_ad._current_level >= 0
-        or torch.compiler._is_exporting_flag
         or (_function_modes() and _early_modes())
     )
 
@@ -165,6 +164,8 @@ outside_graph = _find("torch:_disable_dynamo", False) or torch.compiler.disable 
 pad = _find("torch._C._nn:pad")  # as Dynamo records F.pad
 log_usage = _find("torch._C:_log_api_usage_once")  # torchvision's ops leave it in Dynamo's graphs
 register_backend = _later("torch._dynamo:register_backend")
+inductor_compile = _later("torch._inductor.compile_fx:compile_fx")
+inductor_mode_options = _later("torch._inductor:list_mode_options")
 
 
 def uncompiled(function: Function) -> Function:

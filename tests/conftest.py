@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import fastreg
 from fastreg.ops import memo
@@ -13,9 +13,11 @@ if not torch.cuda.is_available():
 os.environ.setdefault("KERAS_BACKEND", "torch")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for workers and subprocesses, which would spin on shared cores
 
+# Shrinking a failure can take minutes in Triton's interpreter, so it is on request: --hypothesis-profile=shrink.
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
+    "shrink", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("seeded", settings.get_profile("shrink"), phases=[Phase.explicit, Phase.generate])
 settings.load_profile("seeded")
 
 
