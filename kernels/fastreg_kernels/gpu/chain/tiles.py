@@ -88,7 +88,8 @@ def tile_at(place: Place, step: tl.tensor, REVERSED: tl.constexpr) -> tl.tensor:
 @device_function
 def leads(place: Place) -> tl.tensor:
     """True in one lane of one program for each channel."""
-    return place.live & (place.repeat == 0) & (place.split == 0)
+    # Triton 3.9's interpreter gives a broadcast scalar comparison the wrong dtype, so compare after broadcasting.
+    return place.live & ((place.repeat | place.split) == 0)
 
 
 @device_function
