@@ -93,15 +93,10 @@ def _handed_to_the_driver(run):
 
 def check_repeated_launches():
     """A series skips Triton's own argument handling, so it must hand over what that would, to the same code."""
-
-    def by_triton(prepared, *tensors):
-        options = {"num_warps": prepared.threads // 32, "maxnreg": prepared.registers}
-        prepared.kernel.jitted[prepared.grid](*tensors, *prepared.scalars, **prepared.constants, **options)
-
     empty = functools.cache(torch.empty_strided)  # so that each step has the same addresses
     with offline.standing_in("sm_90"), mock.patch.object(torch, "empty_strided", empty):
         step = trial(half("bn_add_relu", (2, 1024, 14, 14)), "cpu").run
-        with mock.patch.object(Prepared, "__call__", by_triton):
+        with mock.patch("fastreg_kernels.gpu.launch.direct_launch_failure", "turned off"):
             step()
             expected = _handed_to_the_driver(step)
         step()
@@ -110,7 +105,7 @@ def check_repeated_launches():
 
 
 def check_specialisations():
-    """One series meets a misaligned tensor, a profiler and, on AMD, a storage that is too large for a buffer."""
+    """One series meets a misaligned tensor, a profiler, a debugger and, on AMD, a storage too large for a buffer."""
     x, seed, hooks = torch.empty(4100), torch.empty(1, dtype=torch.int64), triton.knobs.runtime.launch_enter_hook
     whole, shifted = x[:4096], x[1:4097]
     small, large = (torch.empty(size, device="meta")[:4096] for size in (2**29 - 1, 2**29))
@@ -126,6 +121,9 @@ def check_specialisations():
             with mock.patch.object(hooks, "calls", [print]):
                 calls[0]()
             assert hooks in offline.handed[-1]
+            with mock.patch.object(triton.knobs.runtime, "debug", True):
+                assert _handed_to_the_driver(calls[0])[0][3] != kernels[0]
+            assert _handed_to_the_driver(calls[0])[0][3] == kernels[0]
 
 
 def check_extremes():

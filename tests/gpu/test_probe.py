@@ -24,12 +24,12 @@ probe = support.obstacle.__wrapped__
 
 # The interpreter has no driver, so these need another process. The stand-in compiles for real and launches nothing.
 WITH_STAND_IN = """
-import torch, triton
+import ctypes, warnings, torch, triton
 from unittest import mock
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from benchmarks.gpu import offline
-from fastreg_kernels.gpu import support
+from fastreg_kernels.gpu import launch, support
 
 def verdict():
     return support.obstacle.__wrapped__(torch.device("cpu"))
@@ -37,14 +37,44 @@ def verdict():
 def no_compiler(_):
     raise RuntimeError("Failed to find C compiler")
 
+def probe_with(accepts):
+    # The launcher writes the right answer if it accepts the kind of launch.
+    kinds = []
+
+    def launcher(arguments):
+        hook, _, y = arguments[offline.LAUNCHER_ARGUMENTS - 1 :][:3]
+        kinds.append("ordinary" if torch.is_tensor(y) else "direct" if hook else "repeated")
+        if accepts(kinds[-1]):
+            answer = torch.tensor(support._ANSWER, dtype=torch.float32)
+            ctypes.memmove(y.data_ptr() if torch.is_tensor(y) else y, answer.data_ptr(), answer.nbytes)
+
+    with offline.standing_in("sm_90"), mock.patch.object(offline, "handed", mock.Mock(append=launcher)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            reason = verdict()
+    launch.direct_launch_failure = None
+    return reason, kinds, [str(each.message) for each in caught]
+
+def changed_signature(kind):
+    if kind == "repeated":
+        raise TypeError("one more argument")
+    return True
+
+assert probe_with(lambda kind: True) == (None, ["direct", "repeated"], [])
+for accepts, cause in ((changed_signature, "one more argument"), (lambda kind: kind != "repeated", "gave [-1.0")):
+    reason, kinds, (warning,) = probe_with(accepts)
+    assert reason is None and kinds == ["direct", "repeated", "ordinary", "ordinary"] and cause in warning
+with offline.standing_in("sm_90"):
+    assert verdict() and launch.direct_launch_failure is None  # a broken device does not slow the others
+
 with offline.capture("sm_90") as launches:
-    assert verdict().startswith("a test kernel gave [-1.0, ") and len(launches) == 1
+    assert verdict().startswith("a test kernel gave [-1.0, ") and len(launches) == 4
     for target, cause in {("cuda", 75, 32): "sm_75 is older", ("hip", "gfx906", 64): "gfx906 is not"}.items():
         with mock.patch.object(driver.active, "get_current_target", lambda: GPUTarget(*target)):
             assert verdict().startswith(cause)
     with mock.patch.object(triton, "__version__", "3.5.1+git"):
         assert verdict() == "Triton 3.5.1+git is older than 3.6"
-    assert len(launches) == 1
+    assert len(launches) == 4
 with mock.patch.object(type(driver), "active", property(no_compiler)):
     assert "RuntimeError: Failed to find C compiler" in verdict()
 """

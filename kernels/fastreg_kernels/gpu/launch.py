@@ -11,6 +11,10 @@
 
 A kernel's parameters are pointers (`tl.tensor`; None is allowed), then scalars (annotated with their dtype), then
 constants. It is compiled once per set of constants, pointer dtypes and alignments, and never for a scalar's value.
+
+Triton's ordinary launch inspects every argument to find the compiled code, which takes longer than many kernels run.
+A direct launch finds that code here, and hands it addresses. It relies on Triton's internals, so `support` tests it on
+each device and turns it off if it fails.
 """
 
 import copy
@@ -27,12 +31,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
-_RUNTIME = triton.knobs.runtime
+_RUNTIME, _COMPILATION = triton.knobs.runtime, triton.knobs.compilation
 INTERPRETED = bool(_RUNTIME.interpret)
 VECTOR_BYTES = 16  # the widest access, and the alignment that Triton specialises pointers on
 NARROW_LIMIT = 2**30  # below this many elements int32 offsets have room for a last, partly masked tile
 LAST_FIRST = not triton.__version__.startswith("3.6.")  # the order in which a tile's axes get their threads
 _BUFFER_BYTES = 2**31  # on AMD, Triton also specialises a pointer on whether its storage is smaller
+
+direct_launch_failure: str | None = None  # once it is set, every launch is Triton's ordinary one
 
 
 def device_function(function: Callable[..., Any]) -> Any:
@@ -126,7 +132,7 @@ class Prepared:
         return Series(self.kernel.pointers, self)
 
     def __call__(self, *tensors: Any) -> Any:
-        """Returns Triton's compiled kernel, if there is one."""
+        """Returns Triton's compiled kernel after a direct launch."""
         if INTERPRETED:
             with np.errstate(all="ignore"):  # masked lanes may overflow, as they do on a GPU
                 return self.kernel.jitted[self.grid](*tensors, *self.scalars, **self.constants)
@@ -134,29 +140,38 @@ class Prepared:
         if index >= 0 and index != torch.cuda.current_device():
             with torch.cuda.device(index):
                 return self(*tensors)
+        if direct_launch_failure:
+            self.kernel.jitted[self.grid](*tensors, *self.scalars, **self._keywords(tensors[0].device))
+            return None
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         compiled = self._compiled(index, tensors, addresses)
         compiled[self.grid](*addresses, *self.rest, stream=driver.active.get_current_stream(index))
         return compiled
 
+    def _keywords(self, device: torch.device) -> dict[str, Any]:
+        """The constants and the compiler's options. From Triton 3.10, fused multiply-adds have to be asked for."""
+        options = {"num_warps": max(self.threads // hardware(device).warp_size, 1), "enable_fp_fusion": True}
+        return self.constants | options | ({"maxnreg": self.registers} if on_nvidia() else {})
+
     def _compiled(self, index: int, tensors: Sequence[Any], addresses: Sequence[int | None]) -> Any:
         kinds = [a if a is None else (t.dtype, not a % VECTOR_BYTES) for t, a in zip(tensors, addresses, strict=True)]
         small = () if on_nvidia() else _fit_buffers(tensors)
-        key = (index, self.threads, self.registers, *kinds, *small, *self.constants.values())
+        mode = _RUNTIME.debug, _COMPILATION.instrumentation_mode
+        key = (index, mode, self.threads, self.registers, *kinds, *small, *self.constants.values())
         compiled = self.kernel.compiled.get(key)
         if compiled is None:
-            options: dict[str, Any] = {"num_warps": max(self.threads // hardware(tensors[0].device).warp_size, 1)}
-            options |= self.constants | ({"maxnreg": self.registers} if on_nvidia() else {})
-            compiled = self.kernel.jitted.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **options)
+            keywords = self._keywords(tensors[0].device)
+            compiled = self.kernel.jitted.run(*tensors, *self.scalars, grid=self.grid, warmup=True, **keywords)
             self.kernel.compiled[key] = compiled
         return compiled
 
 
 class Series:
-    """Launches in a row, on tensors of these names. It keeps none of them.
+    """Several launches in a row, on tensors with these names. It keeps no tensor.
 
-    From call to call they have the same dtypes, and the same ones are None. So usually the same code runs, and goes
-    straight to Triton's launcher: if they are aligned, on the current device, and no profiler listens to Triton.
+    Every call must pass the same dtypes, and None in the same places. A usual call then runs the same compiled code as
+    the last, so it skips the search for that code. A call is usual if its tensors are aligned and on the current
+    device, and Triton is not being debugged, instrumented or profiled.
     """
 
     def __init__(self, names: Sequence[str], *launches: Prepared) -> None:
@@ -166,13 +181,16 @@ class Series:
 
     def __call__(self, *tensors: Any) -> None:
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        index, entering, leaving = tensors[0].get_device(), _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+        index = tensors[0].get_device()
         usual = not (
             INTERPRETED
+            or direct_launch_failure
             or functools.reduce(operator.or_, filter(None, addresses), 0) % VECTOR_BYTES
             or (index >= 0 and index != torch.cuda.current_device())
-            or getattr(entering, "calls", entering)
-            or getattr(leaving, "calls", leaving)
+            or _RUNTIME.debug
+            or _COMPILATION.instrumentation_mode
+            or getattr(_RUNTIME.launch_enter_hook, "calls", _RUNTIME.launch_enter_hook)  # a chain, a function or None
+            or getattr(_RUNTIME.launch_exit_hook, "calls", _RUNTIME.launch_exit_hook)
             or not (on_nvidia() or all(_fit_buffers(tensors)))
         )
         if usual and index in self._usual:
@@ -183,7 +201,7 @@ class Series:
                 run(x, y, z, stream, function, metadata, None, None, None, *pick(addresses), *rest)
             return
         kernels = [launch(*pick((*tensors, None))) for launch, pick in self._launches]
-        if usual and all(kernels):  # a tool that stands in for `Prepared.__call__` returns none, and so sees every call
+        if usual and all(kernels):  # a tool that replaces `Prepared.__call__` returns None, so as to see every call
             runs = [
                 (kernel.run, launch.grid, kernel.function, kernel.packed_metadata, pick, launch.rest)
                 for kernel, (launch, pick) in zip(kernels, self._launches, strict=True)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -44,28 +45,57 @@ def _unsupported() -> str | None:
     return None if target.arch in _AMD else f"{target.arch} is not {' or '.join(_AMD)}"
 
 
-def _wrong_answer(device: torch.device) -> str | None:
+def _describe(error: Exception) -> str:
+    return f"Triton cannot run a kernel ({type(error).__name__}: {error})"
+
+
+def _dropout_failure(device: torch.device) -> str | None:
+    """Runs a small dropout twice, because a repeated launch takes a shorter way than the first."""
     from fastreg_kernels.gpu import dropout
 
     x = torch.arange(1, len(_ANSWER) + 1, dtype=torch.float32, device=device)
-    y, seed = torch.full_like(x, -1), x.new_zeros(1, dtype=torch.int64)
-    dropout.prepare("dropout", terms("dropout", _RATE), x)(x, y, seed)
-    found = y.to("cpu", non_blocking=True)
-    if y.is_cuda:  # `torch.cuda.set_sync_debug_mode` would refuse any other wait
+    outputs, seed = x.new_full((2, len(x)), -1), x.new_zeros(1, dtype=torch.int64)
+    try:
+        launch = dropout.prepare("dropout", terms("dropout", _RATE), x)
+        for y in outputs:
+            launch(x, y, seed)
+    except Exception as error:
+        return _describe(error)
+    found = outputs.to("cpu", non_blocking=True)
+    if outputs.is_cuda:  # `torch.cuda.set_sync_debug_mode` would refuse any other wait
         torch.cuda.current_stream().record_event().synchronize()
-    return None if found.tolist() == _ANSWER else f"a test kernel gave {found.tolist()}, not {_ANSWER}"
+    return next((f"a test kernel gave {y}, not {_ANSWER}" for y in found.tolist() if y != _ANSWER), None)
+
+
+def _launch_failure(device: torch.device) -> str | None:
+    """Falls back to Triton's ordinary launch if that works where the direct one does not."""
+    from fastreg_kernels.gpu import launch
+
+    failure = _dropout_failure(device)
+    if failure and not launch.direct_launch_failure:
+        launch.direct_launch_failure = failure
+        if failure := _dropout_failure(device):
+            launch.direct_launch_failure = None
+    return failure
 
 
 def _probe(device: torch.device, capturing: bool) -> str | None:
     if capturing:
         _ignore_captures()
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        return _unsupported() or _wrong_answer(device)
+        return _unsupported() or _launch_failure(device)
+
+
+def slow_launches() -> str | None:
+    """What to tell the user if a probe had to turn direct launches off. Call it only after one has passed."""
+    from fastreg_kernels.gpu.launch import direct_launch_failure as cause
+
+    return cause and f"fastreg's GPU launches are slower with this Triton, because its direct launch failed: {cause}"
 
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
-    """Why the device cannot run the kernels, or None if it can. It draws nothing.
+    """Why the device cannot run the kernels, or None if it can. It draws no random numbers.
 
     The probe has a thread of its own. Dispatch modes, fake tensors, tracers, Dynamo, memory pools and the current
     stream all belong to a thread, so the caller's neither see the probe nor change its answer.
@@ -73,6 +103,9 @@ def obstacle(device: torch.device) -> str | None:
     try:
         capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(_probe, device, capturing).result()
+            reason = thread.submit(_probe, device, capturing).result()
     except Exception as error:  # a missing compiler, header, library or cache folder: each has its own type
-        return f"Triton cannot run a kernel ({type(error).__name__}: {error})"
+        return _describe(error)
+    if not reason and (warning := slow_launches()):
+        warnings.warn(warning, RuntimeWarning, stacklevel=1)  # from one place, so Python shows it once
+    return reason
