@@ -1,6 +1,8 @@
 """What a release stored opens in every later version."""
 
+import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -11,7 +13,6 @@ from torch.testing import assert_close
 
 import fastreg
 from fastreg.cli import main
-from fastreg.fusion.convert import is_fusing
 from fastreg.pipeline import ablation, data, scoring
 from fastreg.pipeline.settings import Settings
 
@@ -84,7 +85,7 @@ def test_pickled_modules_predict_and_train(release):
     model, images = stored["model"], stored["images"]
     assert_close(model(images), stored["logits"], rtol=1e-4, atol=1e-4)
     assert_close(fastreg.activity_loss(model), stored["activity"], rtol=1e-4, atol=0)
-    assert is_fusing(model[1])
+    assert model[1].forward.__func__ is fastreg.nn.Sequential.forward
 
     model.train()(images).square().sum().backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
@@ -94,6 +95,15 @@ def test_pickled_modules_predict_and_train(release):
         mixed, targets = mixer(images, torch.arange(len(images)) % 3)
         assert not torch.equal(mixed, images.float())
         assert_close(targets.sum(1), torch.ones(len(images)))
+
+
+@holding("library_modules.pt")
+def test_pickled_layers_of_other_libraries_give_their_results(release):
+    pytest.importorskip("timm"), pytest.importorskip("transformers")
+    for layer, x, expected in torch.load(release / "library_modules.pt", weights_only=False):
+        assert_close(layer(x), expected)
+        assert_close(copy.deepcopy(layer)(x), expected)
+        assert b"fastreg" not in pickle.dumps(fastreg.revert(layer))
 
 
 @holding("early_stopping.pt")
