@@ -7,6 +7,7 @@ from fastreg.tools.compare import compare
 from fastreg.tools.convert import convert, revert
 from fastreg.tools.explain import explain
 from fastreg.training import EarlyStopping, mc_dropout, penalty, proximal_l1, recalibrate, weight_noise, weights
+from fastreg.training.rates import set_rates
 
 __version__ = "0.2.0"
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "penalty",
     "proximal_l1",
     "recalibrate",
+    "set_rates",
     "weight_noise",
     "weights",
     "augment",
