@@ -171,7 +171,8 @@ def channels_first(images: Tensor, data_format: str) -> Tensor:
         raise TypeError(f"images has to be a tensor, but got {type(images).__name__}{_BATCHES_ONLY}")
     if images.dim() != 4:
         axes = "N, C, H, W" if data_format == "channels_first" else "N, H, W, C"
-        raise ValueError(f"images has to be a 4-D batch [{axes}], but has shape {list(images.shape)}{_BATCHES_ONLY}")
+        hint = _BATCHES_ONLY if images.dim() < 4 else ". For volumes, use VolumeAugment" if images.dim() == 5 else ""
+        raise ValueError(f"images has to be a 4-D batch [{axes}], but has shape {list(images.shape)}{hint}")
     if images.dtype != torch.uint8 and images.dtype not in FLOATS:
         raise TypeError(f"images has to be uint8 or floating point, but is {images.dtype}")
     return images if data_format == "channels_first" else images.permute(0, 3, 1, 2)

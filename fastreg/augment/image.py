@@ -230,12 +230,10 @@ class ImageAugment(torch.nn.Module):
             count = self.policy_ops if self.policy == "rand" else 1
             operations = ops.draw_rows(kept_for_replay(stages.operations), batch.length, count)
         stage = stage._replace(mask_fill=label) if label else stage
-        if isinstance(batch.x, list):
-            assert boxes is not None
-            seed, items = draw_seed(boxes.device) if stage.random else None, [*batch.x, *(batch.masks or ())]
-            y, masks = ops.augment_list(stage, ops.Listed(boxes, mean, std, operations, seed, items))
-        else:
-            y, masks = ops.augment(stage, ops.Images(batch.x, batch.indices, mean, std, boxes, operations, batch.masks))
+        listed = isinstance(batch.x, list)
+        seed = draw_seed((batch.x[0] if listed else batch.x).device) if stage.random else None
+        tensors = ops.Images(batch.x, batch.indices, mean, std, boxes, operations, batch.masks, seed)
+        y, masks = ops.augment_list(stage, tensors) if listed else ops.augment(stage, tensors)
         return Batch(y, None, masks)
 
     def _transform(

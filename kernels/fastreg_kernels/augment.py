@@ -117,6 +117,10 @@ class Plan(NamedTuple):
     crop_height: int
     crop_width: int
 
+    def nearest(self) -> "Plan":
+        """The plan for the masks."""
+        return self._replace(steps=self.steps & ~BILINEAR)
+
 
 class Uniform(NamedTuple):
     low: float

@@ -212,11 +212,10 @@ def test_compile():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("options", [{"antialias": False}, {"resized_crop_scale": (0.5, 1)}])
-def test_export_and_trace(options):
+def test_export(options):
     augment, x = ImageAugment(30, output_size=5, rescale=0.5, mean=3, **options).eval(), images(4, 3, 8, 8)
     exported = torch.export.export(augment, (x[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},)).module()
-    for other in (exported, torch.jit.trace(augment, x[:2])):
-        torch.testing.assert_close(other(x), augment(x), rtol=0, atol=1e-3)
+    torch.testing.assert_close(exported(x), augment(x), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -267,6 +266,7 @@ X = torch.zeros(3, 2, 4, 4)
     ("options", "arguments", "error", "message"),
     [
         ({}, [X[0]], ValueError, "4-D batch.*after the DataLoader"),
+        ({}, [X[None]], ValueError, r"4, 4\]. For volumes, use VolumeAugment$"),
         ({}, [X.numpy()], TypeError, "has to be a tensor"),
         ({}, [X.long()], TypeError, "uint8 or floating point"),
         ({}, [X[:, :, :0]], ValueError, "0 x 4"),

@@ -138,6 +138,21 @@ def test_gradients_reach_a_list():
     assert torch.autograd.gradcheck(lambda *x: torch.manual_seed(0) and module(x), x, fast_mode=True)
 
 
+def test_a_list_is_checked_at_every_call():
+    class Tagged(torch.Tensor):
+        pass
+
+    x, module = photos((7, 5), (4, 9)), ImageAugment(output_size=3)
+    with fastreg.backend("numba"):
+        assert torch.equal(module([photo.as_subclass(Tagged) for photo in x]), module(x))
+        with pytest.raises(fastreg.BackendError, match="float64"):
+            module([photo.double() for photo in x])
+        x[1] = x[1].clone()
+        x[1].untyped_storage().resize_(4 * 9 * 3 - 1)
+        with pytest.raises(RuntimeError, match="freed or resized"):
+            module(x)
+
+
 def test_boxes_are_clamped_to_the_image(device):
     from fastreg.augment.stages import Images as Like
     from fastreg.augment.stages import plan_stages

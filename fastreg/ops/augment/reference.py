@@ -25,9 +25,11 @@ def philox(seed: Tensor, blocks: Tensor) -> Tensor:
     return torch.stack(words, 1)
 
 
-def uniforms(seed: Tensor, count: int) -> Tensor:
-    """The kernels' [count, DRAWS] uniform numbers."""
-    words = philox(seed, torch.arange(count * spec.DRAW_BLOCKS, device=seed.device))
+def uniforms(seed: Tensor | None, count: int, device: torch.device) -> Tensor:
+    """The kernels' [count, DRAWS] uniform numbers. A pass without a seed has no random draw."""
+    if seed is None:
+        return torch.zeros(count, spec.DRAWS, dtype=torch.float32, device=device)
+    words = philox(seed, torch.arange(count * spec.DRAW_BLOCKS, device=device))
     return (words >> 8).view(count, spec.DRAWS).float() * 2.0**-24
 
 
@@ -189,14 +191,12 @@ def follow(
     table: Tensor,
     masks: Any,
     fill: int,
-    uniforms: Tensor,
+    values: Tensor,
     size: tuple[int, int],
     boxes: Tensor | None,
     operations: Tensor | None,
 ) -> Tensor:
-    """The masks of `augment`'s images, by a plan without BILINEAR."""
-    table = table.to(uniforms.dtype)
-    values = draw(table, uniforms)
+    """The masks of `augment`'s images, by a plan without BILINEAR and the values of `draw`."""
     if boxes is not None:
         masks = _resize(plan.steps, masks, values, boxes, size)
     elif plan.steps & spec.WARP:
