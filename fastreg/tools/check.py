@@ -1,6 +1,7 @@
 """`fastreg check`: each kernel on a device, beside float64 on the CPU with the same random numbers.
 
-The list is short because each check compiles a kernel or two. Between them they take every dtype and layout.
+The list is short because each check compiles a kernel or two. Between them they take every dtype and layout. On a
+GPU, the figures of `speed` follow.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from fastreg.augment.stages import Images, plan_stages
 from fastreg.ops import route
 from fastreg.ops.augment import reference as augment_reference
 from fastreg.ops.draws import draw_seed
-from fastreg.tools import machine, stream
+from fastreg.tools import machine, speed, stream
 from fastreg.tools.catalogue import CATALOGUE, Case
 from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, attention_with, library
 from fastreg.tools.trial import Trial, make_inputs, make_module
@@ -101,6 +102,8 @@ def _devices() -> list[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="TEXT", help="only the checks whose name contains one of these")
     parser.add_argument("--device", nargs="+", choices=_devices(), default=_devices(), help="(default: all of them)")
+    timing = "time the kernels if they pass (default: on a GPU, unless checks are named)"
+    parser.add_argument("--speed", action=argparse.BooleanOptionalAction, help=timing)
 
 
 def _passes(name: str, device: torch.device) -> bool:
@@ -113,20 +116,38 @@ def _passes(name: str, device: torch.device) -> bool:
     return passed
 
 
+def _print_speeds(device: torch.device) -> None:
+    print(f"{device}: a training step of each family's kernels in bfloat16, against a copy and against stock torch")
+    width = max(len(case.entry.title) for case in speed.FAMILIES)
+    for case in speed.FAMILIES:
+        print(f"  {case.entry.title.replace('→', '>'):{width}}  {speed.figures(case, device)}", flush=True)
+
+
 def run(arguments: argparse.Namespace) -> int:
     names = [name for name in CHECKS if any(text in name for text in arguments.names or [""])]
     if not names:
         print(f"fastreg check: no check has such a name; they are: {'; '.join(CHECKS)}", file=sys.stderr)
         return 2
     print(*map(" ".join, machine.versions().items()), platform.platform(terse=True), platform.machine(), sep=", ")
-    results = []
+    results: list[bool] = []
+    to_time = {}
     for device in map(torch.device, arguments.device):
         backend, reason = route.for_device(route.requested, device)
         model = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
         print(f"{device} ({model}): {backend}" + (f", as {reason}; no kernel to check" if reason else ""), flush=True)
-        if not reason:
-            with route.backend(backend):
-                chosen = [name for name in names if device.type == "cpu" or not CHECKS[name].entry.cpu_only]
-                results += [_passes(name, device) for name in chosen]
+        if reason:
+            continue
+        if backend == "triton" and (warning := route.kernels(backend, "support").slow_launches()):
+            print(f"  slow    {warning}")
+        with route.backend(backend):
+            chosen = [name for name in names if device.type == "cpu" or not CHECKS[name].entry.cpu_only]
+            passed = [_passes(name, device) for name in chosen]
+        results += passed
+        wanted = device.type == "cuda" and not arguments.names if arguments.speed is None else arguments.speed
+        if wanted and all(passed):
+            to_time[device] = backend
     print(f"{sum(results)} of {len(results)} checks passed")
+    for device, backend in to_time.items():
+        with route.backend(backend):
+            _print_speeds(device)
     return 0 if results and all(results) else 1
