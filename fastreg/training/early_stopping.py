@@ -95,7 +95,7 @@ def _number(value: SupportsFloat) -> float:
     return float(value.detach() if isinstance(value, Tensor) else value)
 
 
-def _snapshot(model: Module) -> dict[str, Any]:
+def snapshot(model: Module) -> dict[str, Any]:
     """A copy of the model's state, kept off the accelerator."""
     state = unwrapped(model).state_dict()
     for key, value in state.items():
@@ -166,7 +166,7 @@ class EarlyStopping:
         counts = self.epoch >= self.start_from_epoch
         improved = counts and self._beats(value, self.best)
         if improved:
-            self._best_state = None if model is None else _snapshot(model)
+            self._best_state = None if model is None else snapshot(model)
             self.best, self.best_epoch = value, self.epoch
         self.epoch += 1
         if not counts:
@@ -184,6 +184,10 @@ class EarlyStopping:
         if self.criterion:
             return self.criterion.met(self._errors, self._train_losses)
         return self.best_epoch != self.epoch - 1 and self.epoch > 1 and self.wait >= self.patience
+
+    def keep(self, state: dict[str, Any]) -> None:
+        """Take a `snapshot` as the best epoch's weights, where the model no longer held them at `step`."""
+        self._best_state = state
 
     def restore(self, model: Module) -> None:
         """Load the best epoch's weights and buffers into the model."""

@@ -1,15 +1,20 @@
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import fastreg
 from fastreg.training import PQ
+from tests.compat.processes import finish, start
 
 lightning = pytest.importorskip("lightning")
 
-from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint  # noqa: E402
 
 from fastreg.training.lightning import EarlyStopping, Recalibrate  # noqa: E402
+from tests.training import lightning_search as search  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -33,6 +38,9 @@ class Task(lightning.LightningModule):
 
     def training_step(self, x):
         self.steps += 1
+        self.log(
+            "running", float(METRICS[(int(self.steps) - 1) // self.every]), on_step=False, on_epoch=True, batch_size=1
+        )
         self.log("train_loss", float(self.steps), on_step=False, on_epoch=True, batch_size=1)
         return self(x).square().mean()
 
@@ -49,10 +57,11 @@ class Task(lightning.LightningModule):
 
 @pytest.fixture
 def fit(tmp_path):
-    def fit(task, *callbacks, validates=True, resume=None, **options):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, enable_version_counter=False)
-        options = {"max_epochs": 9, "accelerator": "cpu", **quiet, **options}
+    def fit(task, *callbacks, validates=True, resume=None, saves_late=None, **options):
+        saver = ModelCheckpoint(
+            tmp_path, "{step}", save_top_k=-1, enable_version_counter=False, save_on_train_epoch_end=saves_late
+        )
+        options = {"max_epochs": 9, **search.QUIET, **options}
         trainer = lightning.Trainer(callbacks=[saver, *callbacks], **options)
         resume = resume and tmp_path / f"step={resume}.ckpt"
         trainer.fit(task, DataLoader(DATA, 2), DataLoader(DATA, 8) if validates else None, ckpt_path=resume)
@@ -67,7 +76,12 @@ def fit(tmp_path):
         ("loss", 4, {}),
         ("loss", 2, {"val_check_interval": 2}),
         ("loss", 8, {"check_val_every_n_epoch": 2, "max_epochs": 20}),
+        ("loss", 12, {"check_val_every_n_epoch": 3, "max_epochs": 30, "num_sanity_val_steps": 0}),
+        ("loss", 4, {"saves_late": False}),
         ("late", 4, {"validates": False}),
+        ("late", 4, {"saves_late": False}),
+        ("late", 8, {"check_val_every_n_epoch": 2, "max_epochs": 20}),
+        ("running", 4, {"saves_late": False}),
     ],
 )
 def test_it_stops_restores_the_best_weights_and_resumes_from_any_checkpoint(fit, monitor, every, options):
@@ -76,6 +90,106 @@ def test_it_stops_restores_the_best_weights_and_resumes_from_any_checkpoint(fit,
         trainer = fit(task, stopping, resume=resume, **options)
         assert (trainer.global_step, task.steps) == (5 * every, 3 * every), resume
         assert (stopping.stopper.epoch, stopping.stopper.best, stopping.stopper.best_epoch) == (5, 2, 2)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_sample_of_the_search(seed, tmp_path):
+    search.check(search.draw(seed), tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_the_search_in_two_processes():
+    assert "4 cases hold" in finish(start("-m", search.__name__, 4, 16, 2, GLOO_SOCKET_IFNAME="lo"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"optimization": "raw"},
+        {"averaging": "steps"},
+        {"averaging": "steps", "seed": 1},  # the callbacks in the other order
+        {"averaging": "epochs", "recalibrates": True},
+        {"rule": {"criterion": PQ(0.01, strip=2)}},
+        {"limits": {"max_epochs": 2}, "saves_at": "on_train_epoch_end"},
+    ],
+    ids=str,
+)
+def test_a_run_ends_with_the_weights_that_scored_best(changes, tmp_path):
+    search.check(
+        replace(search.Case(0, {}, {}, 0, "automatic", None, False, {"patience": 2}), **changes), tmp_path, 1, 8
+    )
+
+
+def test_the_trainer_goes_on_using_the_best_average(fit, tmp_path):
+    task = search.Drifting()
+    trainer = fit(task, EarlyStopping("metric", patience=2), EMAWeightAveraging(decay=0.6), Recalibrate([DATA]))
+    best = min(task.metrics)
+    assert best < task.metrics[-1] and trainer.validate(task, DataLoader([0]), verbose=False)[0]["metric"] == best
+    trainer.save_checkpoint(tmp_path / "final.ckpt")
+    torch.testing.assert_close(torch.load(tmp_path / "final.ckpt")["state_dict"], task.state_dict())
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_checkpoints_and_the_final_model_have_the_statistics_of_the_average(fit, validates, tmp_path):
+    task = search.Drifting()
+    fit(task, Recalibrate([DATA]), search.EpochAverage(), validates=validates, max_epochs=3)
+    for state in (task.state_dict(), torch.load(tmp_path / "step=8.ckpt")["state_dict"]):
+        expected = state["layers.0.weight"] @ DATA.mean(0) + state["layers.0.bias"]
+        torch.testing.assert_close(state["layers.1.running_mean"], expected)
+
+
+def test_a_training_metric_keeps_the_average_that_its_checkpoint_has(fit, tmp_path):
+    fit(task := Task(), EarlyStopping("running", patience=2), EMAWeightAveraging(decay=0.6), validates=False)
+    torch.testing.assert_close(torch.load(tmp_path / "step=12.ckpt")["state_dict"], task.state_dict())
+
+
+def test_an_epochs_metric_is_not_credited_to_later_weights(fit):
+    stopping = EarlyStopping("late", patience=9)
+    fit(task := Task(), stopping, check_val_every_n_epoch=None, val_check_interval=10, max_epochs=3)
+    assert (stopping.best_score, task.steps) == (2, 12)
+
+
+@pytest.mark.parametrize("same_module", [False, True])
+def test_each_fold_starts_afresh(fit, same_module):
+    stopping = EarlyStopping("loss", patience=2)
+    fit(task := Task(), stopping)
+    task = task if same_module else Task()
+    task.steps.zero_()
+    fit(task, stopping, max_epochs=2)
+    assert (task.steps, stopping.best_score, stopping.stopped_epoch) == (8, 4, 0)
+
+
+def test_a_trainer_that_goes_on_keeps_the_progress(fit):
+    trainer = fit(task := Task(), stopping := EarlyStopping("loss", patience=2), max_epochs=3)
+    trainer.fit_loop.max_epochs = 9
+    trainer.fit(task, DataLoader(DATA, 2), DataLoader(DATA, 8))
+    assert (task.steps, stopping.stopper.epoch) == (12, 5)
+
+
+def test_a_stop_that_waits_for_min_epochs_survives_a_recovery_and_a_resume(fit):
+    for resume in (None, 20, 28):
+        trainer = fit(task := Task(), EarlyStopping("loss", patience=2), min_epochs=8, max_epochs=10, resume=resume)
+        assert (trainer.global_step, task.steps) == (32, 28)
+
+
+def test_it_has_the_attributes_of_lightnings_callback(fit):
+    ours, theirs = EarlyStopping("loss", patience=2), lightning.pytorch.callbacks.EarlyStopping("loss", patience=2)
+    names = {name for name in vars(theirs) if name[0] != "_"} - {"check_finite", "stopping_reason_message"}
+    assert all(getattr(ours, name) == getattr(theirs, name) for name in names)
+    fit(Task(), ours, theirs)
+    assert all(getattr(ours, name) == getattr(theirs, name) for name in names)
+    assert (ours.stopped_epoch, ours.best_score, ours.wait_count) == (4, 2, 2)
+
+
+@pytest.mark.parametrize("step", [16, 20])
+def test_a_checkpoint_of_the_last_release_resumes(fit, step, tmp_path):
+    fit(Task(), stopping := EarlyStopping("loss", patience=2))
+    checkpoint = torch.load(tmp_path / f"step={step}.ckpt")
+    states = checkpoint["callbacks"]
+    old = {"stopper": states.pop(stopping.state_key)["stopper"], "reported_step": step}
+    states["fastreg.EarlyStopping{'monitor': 'loss'}"] = old
+    torch.save(checkpoint, tmp_path / f"step={step}.ckpt")
+    assert fit(task := Task(), EarlyStopping("loss", patience=2), resume=step).global_step == 20 and task.steps == 12
 
 
 def test_a_stopped_run_goes_on_with_more_patience(fit):
