@@ -121,6 +121,10 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if _has_storage(tensor) else id(tensor)
 
 
+def is_view_of_parameter(value: Any) -> bool:
+    return isinstance(value, Tensor) and isinstance(value._base, torch.nn.Parameter)
+
+
 def alike(*tensors: Tensor) -> Callable[..., bool]:
     """Tests in one call for distinct tensors of these types, dtypes, devices, shapes, strides, needs of a gradient
     and dispatch keys, which tell sparse, batched and lazily negated tensors apart."""
@@ -153,6 +157,41 @@ def has_hooks(layer: Module) -> bool:
 
 def is_compiled_in_place(layer: Module) -> bool:
     return layer._compiled_call_impl is not None
+
+
+def forget_compiled_call(layer: Module) -> None:
+    """Undo `layer.compile()`."""
+    vars(layer).pop("_compiled_call_impl", None)
+
+
+COMPILED_CHILD = "_orig_mod"  # the name under which the wrapper from `torch.compile(model)` holds the model
+
+
+def remove_forward_hooks(layer: Module, chosen: Callable[[Any], bool]) -> None:
+    """Hooks and pre-hooks. A copied or unpickled layer has no handles for them."""
+    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+        for key in [key for key, hook in hooks.items() if chosen(hook)]:
+            del hooks[key]
+            layer._forward_hooks_always_called.pop(key, None)
+
+
+def parameter_table(layer: Module) -> dict[str, Any]:
+    """The dict in which attribute access finds the layer's own parameters."""
+    return layer._parameters
+
+
+def set_parameter_table(layer: Module, table: dict[str, Any]) -> None:
+    vars(layer)["_parameters"] = table
+
+
+def replica_parameters(layer: Module) -> dict[str, Tensor] | None:
+    """If the layer is a replica of DataParallel's, the plain tensors that stand for its parameters."""
+    return getattr(layer, "_former_parameters", {}) if layer.__dict__.get("_is_replica") else None
+
+
+def fsdp_keeps_parameters(layer: Module) -> bool | None:
+    """FullyShardedDataParallel's `use_orig_params`, or None outside one. Without it, weights are plain attributes."""
+    return layer.__dict__.get("_fsdp_use_orig_params")
 
 
 # Dynamo and the tracers

@@ -14,6 +14,7 @@ from torch.nn.functional import *  # noqa: F403
 from fastreg.fusion import table
 from fastreg.nn import plain
 from fastreg.nn.capture import captured_as
+from fastreg.nn.sampling import sampling
 from fastreg.ops import attention, route
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.dropout import perturb
@@ -56,6 +57,7 @@ def dropout(
 ) -> Tensor:
     """Zero each element with probability p and scale the rest by 1 / (1 - p) (Srivastava et al. 2014)."""
     check_probability(p)
+    training = training or sampling.switches_on()
     return perturb(input, "dropout", float(p), inplace, generator) if training and p else input
 
 
@@ -65,6 +67,7 @@ def alpha_dropout(
 ) -> Tensor:
     """Dropout that keeps the zero mean and unit variance of SELU networks (Klambauer et al. 2017)."""
     check_probability(p)
+    training = training or sampling.switches_on()
     return perturb(input, "alpha_dropout", float(p), inplace, generator) if training and p else input
 
 
@@ -72,6 +75,7 @@ def alpha_dropout(
 def gaussian_dropout(input: Tensor, p: float, training: bool = True, *, generator: Generator | None = None) -> Tensor:
     """Multiply each element by N(1, p / (1 - p)), which has dropout's mean and variance (Srivastava et al. 2014)."""
     check_gaussian_probability(p)
+    training = training or sampling.switches_on()
     return perturb(input, "gaussian_dropout", float(p), generator=generator) if training and p else input
 
 
@@ -79,6 +83,7 @@ def _drop_features(
     input: Tensor, axes: int, kind: str, p: float, training: bool, inplace: bool, generator: Generator | None
 ) -> Tensor:
     check_probability(p)
+    training = training or sampling.switches_on()
     if not (training and p):
         return input
     if input.dim() < axes:
@@ -141,6 +146,7 @@ def drop_block2d(
     check_block_size(block_size)
     if input.dim() != 4:
         raise ValueError(f"drop_block2d expects a 4D input (N, C, H, W), but got a {input.dim()}D one")
+    training = training or sampling.switches_on()
     if not (training and p and input.numel()):
         return input
     return drop_blocks(input, float(p), int(block_size), generator)
@@ -159,6 +165,7 @@ def activity_penalty(input: Tensor, l1: float = 0, l2: float = 0) -> Tensor:
 def gaussian_noise(input: Tensor, std: float, training: bool = True, *, generator: Generator | None = None) -> Tensor:
     """Add independent N(0, std^2) noise to each element, in training only."""
     check_std(std)
+    training = training or sampling.switches_on()
     return perturb(input, "gaussian_noise", float(std), generator=generator) if training and std else input
 
 
@@ -199,6 +206,7 @@ def _dropout_add_norm(
     if not isinstance(t.x, Tensor) or not isinstance(t.residual, Tensor | None):
         raise TypeError(f"input and residual must be tensors, not {type(t.x).__name__} and {type(t.residual).__name__}")
     eps = default_rms_eps(t.x, t.residual) if eps is None and norm == "rms" else float(eps)  # type: ignore[arg-type]
+    training = training or sampling.switches_on()
     rows = Rows(norm, "dropout", amount=float(p), eps=eps) if training and p else Rows(norm, eps=eps)
     y, summed = run_rows(rows, t, None, bool(return_sum), generator)
     return (y, summed) if return_sum else y
