@@ -1,4 +1,4 @@
-"""The torch.compile backend. It runs Dynamo's graph eagerly with its chains fused, so it needs no C++ compiler."""
+"""The torch.compile backend. It rewrites Dynamo's graph, and runs it eagerly unless Inductor is asked for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +8,8 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from fastreg import torch_internals as internals
-from fastreg.fusion import patterns
-from fastreg.fusion.graph import fuse
+from fastreg.fusion import chains, depthwise, patterns
+from fastreg.fusion.graph import Rewriter
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
@@ -21,19 +21,29 @@ def recompute(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
     return checkpoint(body, *args, **{**options, "use_reentrant": False})
 
 
-def compile_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """The backend behind `torch.compile(model, backend="fastreg")`."""
+def _rewrite(module: fx.GraphModule, runs_eagerly: bool) -> None:
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", None) in _CHECKPOINTS:
-            node.target = recompute
-            compile_backend(getattr(module, node.args[0].target), ())
-    patterns.rewrite(module.graph)
-    fuse(module.graph)
+            node.target = recompute if runs_eagerly else node.target
+            _rewrite(getattr(module, node.args[0].target), runs_eagerly)
+    rewriter = Rewriter(module.graph)
+    patterns.fuse(rewriter, runs_eagerly)  # first, as the chains would take the dropouts
+    chains.fuse(rewriter)
+    depthwise.fuse(rewriter)
+    module.graph.lint()
     module.recompile()
-    return module.forward
 
 
-if "fastreg" not in torch.compiler.list_backends(
-    exclude_tags=()
-):  # a checkout that is not installed has no entry point
+def compile_backend(
+    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The backend behind `torch.compile(model, backend="fastreg")`. `mode` and `options` are Inductor's."""
+    _rewrite(module, runs_eagerly=not (mode or options))
+    if not (mode or options):
+        return module.forward
+    settings = internals.inductor_mode_options(mode or "default") | (options or {})
+    return internals.inductor_compile(module, inputs, config_patches=settings)
+
+
+if "fastreg" not in torch.compiler.list_backends(exclude_tags=()):  # only an installed package has the entry point
     internals.register_backend(compile_backend, name="fastreg")

@@ -1,228 +1,181 @@
-"""Finds chains in a Dynamo graph and replaces each with one call.
+"""Replaces several nodes of a Dynamo graph with one call, where no other code could tell.
 
-A chain runs where its last node stood, so its earlier steps move past whatever lies between. That is allowed only past
-nodes whose effects are known, and known not to matter.
+The call stands in one place, so the nodes that it replaces move past whatever lies between them. That is allowed only
+past nodes whose effects are known, and known not to matter.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 
 from fastreg import torch_internals as internals
-from fastreg.fusion import depthwise, drop_path, matcher, nodes
-from fastreg.fusion.matcher import Add, DropPath, Run
-from fastreg.fusion.nodes import Note, Reading, calls, example
-from fastreg.ops.chain import run_chain
-from fastreg.ops.depthwise import depthwise_op
-from fastreg.ops.dropout import Noise, perturb
+from fastreg.fusion import drop_path, matcher, nodes
+from fastreg.fusion.nodes import Effects, Reading, calls, example
 
 
-@dataclass
-class _Match:
-    members: list[fx.Node]
-    source: fx.Node
-    run: Run
-    reason: str = ""
+class Note(NamedTuple):
+    """Left in `node.meta["fastreg"]` for `explain`."""
+
+    origins: list[fx.Node]  # the nodes that this one stands for
+    reason: str  # why it is not a step, or why its chain ends here
 
 
-def _memory(tensors: Iterable[Any]) -> set[int]:
-    values = [example(node) for node in tensors if node is not None]
-    return {internals.memory_of(value) for value in values if isinstance(value, Tensor)}
+def leave_note(node: fx.Node, members: Iterable[fx.Node], reason: str = "") -> None:
+    origins = [member.meta["fastreg"].origins if "fastreg" in member.meta else [member] for member in members]
+    node.meta["fastreg"] = Note([origin for each in origins for origin in each], reason)
 
 
-def _statistics_written(run: Run) -> set[int]:
-    state = run.state
-    return _memory((state.running_mean, state.running_var, state.batches) if nodes.updates_statistics(run) else ())
+def _nodes_in(values: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(values, found.append)
+    return found
 
 
-def _draws(run: Run) -> bool:
-    return any(isinstance(each, Noise) or (isinstance(each, DropPath) and each.p) for each in run.steps)
+class Rewriter:
+    """Every pass asks it what is safe, and has it make the change. `members` are always in the graph's order."""
 
-
-class _Finder:
     def __init__(self, graph: fx.Graph) -> None:
-        drop_path.free_allocations(graph)
+        self.graph = graph
         self.readings: dict[fx.Node, Reading] = {}
+        self._effects: dict[fx.Node, Effects | None] = {}
+        drop_path.free_allocations(graph)
         for node in graph.nodes:
+            if calls(node, {"masked_fill_"}):  # as a statement, it leaves later readers with the node before it
+                node.args[0].replace_all_uses_with(node, node.__lt__)
             reading = nodes.read(node)
             if isinstance(reading, Reading):
                 self.readings[node] = reading
             elif reading:
-                node.meta["fastreg"] = Note([node], reading)
-        _drop_unused_bookkeeping(graph)
-        self.fresh: set[fx.Node] = set()  # tensors that are reachable through that node alone
-        for node in graph.nodes:
-            passed = self._passed_on(node)
-            made = node in self.readings or nodes.makes_new_tensor(node) or calls(node, {depthwise_op.composite})
-            if self.is_private(passed) if passed else made:
-                self.fresh.add(node)
-        self.taken: set[fx.Node] = set()
+                leave_note(node, [node], reading)
+        for node in reversed(graph.nodes):  # Dynamo records size queries, which would count as readers of a tensor
+            if not node.users and nodes.is_bookkeeping(node):
+                graph.erase_node(node)
 
-    def _passed_on(self, node: fx.Node) -> Any:
-        """The input that a step or an add returns, overwritten or not, if it makes no new tensor."""
-        if node in self.readings:
-            source, run = self.readings[node]
-            return source if run.inplace or not run.steps else None
-        return node.args[0] if calls(node, nodes.INPLACE_ADDS) else None
+    def effects(self, node: fx.Node) -> Any:
+        if node not in self._effects:
+            self._effects[node] = nodes.effects(node, self.readings.get(node))
+        return self._effects[node]
 
-    def _is_understood(self, node: fx.Node) -> bool:
-        return node in self.readings or calls(node, nodes.ADDS) or nodes.makes_new_tensor(node)
+    # Who can reach a tensor's memory
+
+    def _owner(self, node: fx.Node) -> fx.Node:
+        """The first node with this one's memory."""
+        while (effects := self.effects(node)) and isinstance(effects.shares, fx.Node):
+            node = effects.shares
+        return node
+
+    def _is_made_here(self, owner: fx.Node) -> bool:
+        return owner.op not in ("placeholder", "get_attr") and self.effects(owner) is not None
+
+    def _memory(self, values: Any) -> set[Any]:
+        """A key for each tensor's memory. Those from outside the graph may share a storage."""
+        owners = [owner for owner in map(self._owner, _nodes_in(values)) if isinstance(example(owner), Tensor)]
+        return {owner if self._is_made_here(owner) else internals.memory_of(example(owner)) for owner in owners}
+
+    def _users(self, node: fx.Node) -> Iterator[fx.Node]:
+        """Of this node, and of those that get their memory from it."""
+        for user in node.users:
+            yield user
+            if (effects := self.effects(user)) and effects.shares is node:
+                yield from self._users(user)
+
+    def _is_confined(self, node: fx.Node, until: fx.Node) -> bool:
+        """Whether the graph made this memory, and so far has given it only to nodes whose effects are known."""
+        owner = self._owner(node)
+        return self._is_made_here(owner) and all(self.effects(user) for user in self._users(owner) if user <= until)
 
     def is_private(self, node: fx.Node) -> bool:
-        return node in self.fresh and len(node.users) == 1
-
-    def is_safe_to_keep(self, node: fx.Node) -> bool:
-        """Whether nothing can overwrite this tensor, or torch's backward would object to that as well."""
-        for user in node.users:
-            if calls(user, nodes.CONVOLUTIONS) and user.args[:1] == (node,):
-                result = example(user)
-                if result.requires_grad and result.dtype == example(node).dtype:  # autocast would keep a copy
-                    return True
-        return self.is_private(node) or (
-            node in self.fresh
-            and all(self._is_understood(user) and self._passed_on(user) is not node for user in node.users)
-        )
-
-    def _may_pass(self, match: _Match, node: fx.Node) -> bool:
-        ours = _memory([match.source, *match.run.tensors()])
-        if drop_path.makes_factors(node):
-            return not (_draws(match.run) or ours & _memory(node.all_input_nodes))
-        if not (self._is_understood(node) or nodes.has_no_effect(node)):
+        """Whether only its one user can ever read this tensor, and so may overwrite it unseen."""
+        if len(node.users) != 1 or not self._is_made_here(node):
             return False
-        other = self.readings[node].run if node in self.readings else matcher.PASS
-        overwrites = other.inplace or calls(node, nodes.INPLACE_ADDS)
-        if (overwrites and node not in self.fresh) or (_draws(other) and _draws(match.run)):
+        shared = self.effects(node).shares
+        is_view = shared is not None and not (self.effects(node).overwrites or node in self.readings)
+        return shared is None or (not is_view and self.is_private(shared))
+
+    def is_safe_to_keep(self, node: fx.Node, members: Sequence[fx.Node]) -> bool:
+        """Whether nothing can overwrite this tensor before the members' backward pass, or torch would object too."""
+        if not any(getattr(example(member), "requires_grad", False) for member in members):
+            return True
+        if node not in members and self.is_private(node):
+            return True
+        for user in node.users:  # a convolution keeps its input, unless autocast gives it a copy
+            is_input = calls(user, nodes.CONVOLUTIONS) and user.args[:1] == (node,)
+            if is_input and example(user).requires_grad and example(user).dtype == example(node).dtype:
+                return True
+        later = [user for user in self._users(self._owner(node)) if user > members[0] and user not in members]
+        is_confined = self._is_confined(node, until=self.graph.output_node())
+        return is_confined and not any(self._written(user) & self._memory(node) for user in later)
+
+    # What may merge
+
+    def _written(self, node: fx.Node) -> set[Any]:
+        effects = self.effects(node)
+        return self._memory((effects.updates, effects.shares if effects.overwrites else None))
+
+    def _may_swap(self, member: fx.Node, other: fx.Node) -> bool:
+        ours, theirs = self.effects(member), self.effects(other)
+        if not theirs or (ours.draws and theirs.draws) or (theirs.overwrites and not self._is_confined(other, other)):
             return False
-        theirs = _memory([*node.all_input_nodes, *other.state])
-        return not (_statistics_written(match.run) & theirs or _statistics_written(other) & ours)
+        we_read, they_read = (self._memory((n.all_input_nodes, self.effects(n).updates)) for n in (member, other))
+        return not (self._written(member) & they_read or self._written(other) & we_read)
 
-    def _next_run(self, match: _Match, user: fx.Node) -> Run | str:
-        """The step that `user` takes on the match's result, or else any reason worth telling."""
-        value = match.members[-1]
-        if user in self.readings:
-            source, run = self.readings[user]
-            return run if source is value and value not in run.tensors() else ""
-        if any(isinstance(step, matcher.Norm) for step in match.run.steps) and (path := drop_path.read(value, user)):
-            return path
-        if not calls(user, nodes.ADDS) or user.kwargs or len(user.args) != 2 or len(user.all_input_nodes) != 2:
-            return ""
-        second = user.args[1] is value
-        residual = user.all_input_nodes[not second]
-        run = Run((Add(),), residual=residual)
-        if matcher.join(match.run, run) is None:
-            return ""
-        ours, theirs = example(value), example(residual)
-        if not isinstance(theirs, Tensor) or not guard_or_false(sym_eq(tuple(ours.shape), tuple(theirs.shape))):
-            return "the add after it broadcasts"
-        if ours.dtype != theirs.dtype:
-            return f"the add after it mixes {ours.dtype} and {theirs.dtype}"
-        if len(value.users) > 1:
-            return run  # `_barrier` has the plainer reason
-        if second and calls(user, nodes.INPLACE_ADDS):
-            return "the add after it overwrites the residual"
-        if second and not guard_or_false(sym_eq(ours.stride(), theirs.stride())):
-            return "the add after it takes the residual's layout"
-        return run
-
-    def _extend(self, match: _Match) -> bool:
-        for user in match.members[-1].users:
-            run = "" if user in self.taken else self._next_run(match, user)
-            if isinstance(run, str):
-                match.reason = match.reason or run
-            elif (longer := matcher.join(match.run, run)) is not None:
-                match.reason = self._barrier(match, user)
-                if not match.reason:
-                    match.members.append(user)
-                    match.run = longer
-                return not match.reason
-        return False
-
-    def _barrier(self, match: _Match, user: fx.Node) -> str:
-        last = match.members[-1]
-        if len(last.users) > 1:
+    def obstacle(self, members: Sequence[fx.Node], inputs: Any, results: Sequence[fx.Node] = ()) -> str:
+        """Why no call on these inputs can replace the members and give the results, by default the last member."""
+        results = results or members[-1:]
+        place = _place(members, results)
+        if any(member not in results and member.users.keys() - members for member in members):
             return "something else reads its output"
-        between = last.next
-        while between is not user:
-            if not self._may_pass(match, between):
-                return f"{getattr(between.target, '__name__', between.target)} has to run before the next step"
-            between = between.next
+        if any(node in members or not node < place for node in _nodes_in(inputs)):
+            return "a later step takes an earlier one's output twice"
+        other = members[0]
+        while other is not members[-1]:
+            passing = [member for member in members if other not in members and (member < other) == (other < place)]
+            if not all(self._may_swap(member, other) for member in passing):
+                return f"{getattr(other.target, '__name__', other.target)} has to run before the next step"
+            other = other.next
         return ""
 
-    def matches(self) -> list[_Match]:
-        found = []
-        for node, (source, run) in self.readings.items():
-            if node in self.taken or not run.steps:
-                continue
-            match = _Match([node], source, run)
-            if matcher.may_lead(run, self.is_private(source)):
-                while self._extend(match):
-                    pass
-            else:
-                match.reason = matcher.SHARED_INPUT
-            self.taken.update(match.members)
-            found.append(match)
-        return found
+    # Changes
+
+    def insert(self, place: fx.Node, function: Callable[..., Any], *args: Any, draws: bool = False) -> fx.Node:
+        """A call that makes a tensor for the node `place`."""
+        with self.graph.inserting_before(place):
+            node = self.graph.call_function(function, args)
+        self._effects[node] = Effects(draws=draws)
+        return node
+
+    def kept(self, node: Any, members: Sequence[fx.Node]) -> Any:
+        """An input as the members' call may keep it for backward: itself, or else a copy."""
+        if not isinstance(node, fx.Node) or self.is_safe_to_keep(node, members):
+            return node
+        return self.insert(members[-1], matcher.insulate, node)
+
+    def replace(
+        self, members: Sequence[fx.Node], function: Callable[..., Any], *args: Any, results: Sequence[fx.Node] = ()
+    ) -> fx.Node:
+        """Make the change that `obstacle` has allowed. The results' nodes stay, since readings refer to them."""
+        results, each = results or members[-1:], [self.effects(member) for member in members]
+        merged = Effects(draws=any(e.draws for e in each), updates=tuple(t for e in each for t in e.updates))
+        if len(results) == 1:
+            call = results[0]
+            call.op, call.target, call.args, call.kwargs = "call_function", function, args, {}
+        else:
+            call = self.insert(_place(members, results), function, *args)
+            for index, result in enumerate(results):
+                result.op, result.target, result.args = "call_function", operator.getitem, (call, index)
+                result.kwargs, self._effects[result] = {}, Effects(shares=call)
+                call.append(result)
+        self._effects[call] = each[0] if len(members) == 1 else merged  # a lone step may still work in place
+        leave_note(call, members)
+        for member in reversed(members):
+            self.readings.pop(member, None)
+            if member not in results:
+                self.graph.erase_node(member)
+        return call
 
 
-def _drop_unused_bookkeeping(graph: fx.Graph) -> None:
-    """Dynamo records size queries and the like, which would count as readers of a tensor."""
-    for node in reversed(graph.nodes):
-        if not node.users and nodes.is_bookkeeping(node):
-            graph.erase_node(node)
-
-
-def _call(match: _Match, finder: _Finder) -> tuple[Any, tuple, list[int]] | None:
-    """The function and arguments that replace a match, and which arguments to insulate. None leaves it to torch."""
-    steps, inplace, state, residual, *_ = match.run
-    chain = matcher.chain_of(steps)
-    assert chain is not None
-    if chain.noise and len(steps) == 1:
-        return perturb, (match.source, chain.noise, chain.amount, inplace), []
-    if not (chain.norm or chain.noise or (chain.pre and chain.window)):
-        return None
-    args: tuple[Any, ...] = (chain, match.source, residual, state)
-    kept = [1] * matcher.keeps_input(chain) + [2] * bool(chain.residual and chain.post)
-    tracked = example(match.members[-1]).requires_grad
-    return run_chain, args, [index for index in kept if tracked and not finder.is_safe_to_keep(args[index])]
-
-
-def _as_torch_takes_it(match: _Match, source: Any) -> Any:
-    """A chain keeps its input's dtype and layout. The rest of the graph counts on those of torch's own norms."""
-    for norm in (node for node in match.members if calls(node, {F.group_norm, F.instance_norm})):
-        result = example(norm)
-        if norm.target is F.instance_norm or not result.is_cpu:
-            source = norm.graph.call_method("contiguous", (source,))
-        if result.is_cuda:  # autocast may widen it
-            source = norm.graph.call_method("to", (source, result.dtype))
-    return source
-
-
-def fuse(graph: fx.Graph) -> None:
-    """Rewrite the graph in place. Norms and dropout go to their kernels even where nothing joins them."""
-    finder = _Finder(graph)
-    # Every decision is taken on the graph as it was traced.
-    for match, call in [(match, _call(match, finder)) for match in finder.matches()]:
-        *earlier, last = match.members
-        last.meta["fastreg"] = Note(match.members, match.reason)
-        if call is None:
-            continue
-        function, args, exposed = call
-        with graph.inserting_before(last):
-            args = tuple(graph.call_function(matcher.insulate, (a,)) if i in exposed else a for i, a in enumerate(args))
-            if function is run_chain:
-                args = args[0], _as_torch_takes_it(match, args[1]), *args[2:]
-            for path in (step for step in match.run.steps if isinstance(step, DropPath)):
-                args += 0, graph.call_function(drop_path.factors_for, (match.source, path.p, match.run.factors))
-        if match.run.mask is not None:
-            args += *(0, None)[len(args) - 4 :], match.run.mask
-        # The last node is reused, since other matches refer to it.
-        last.op, last.target, last.args, last.kwargs = "call_function", function, args, {}
-        for node in reversed(earlier):
-            graph.erase_node(node)
-    _drop_unused_bookkeeping(graph)
-    depthwise.fuse(graph)
-    graph.lint()
+def _place(members: Sequence[fx.Node], results: Sequence[fx.Node]) -> fx.Node:
+    """Where the call goes: as late as the readers of its results allow."""
+    return min([members[-1], *(user for result in results for user in result.users if user not in members)])

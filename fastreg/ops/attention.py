@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     scale: float | None  # None is one over the root of the head size
     causal: bool
     follows_query: bool  # whether the output's axes lie in the query's order, or else contiguously
-    exposed: bool = True  # whether the caller may overwrite the output, as torch lets it where there is dropout
+    copies_result: bool = True  # for backward, so that the caller may overwrite it, as torch lets it with dropout
 
     def resolved(self, query: Tensor) -> Attention:
         return Attention(self.p, query.shape[3] ** -0.5 if self.scale is None else self.scale, self.causal)
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 
 class Results(NamedTuple):
     result: Tensor
-    out: Tensor | None  # backward's own copy of an exposed result
+    out: Tensor | None  # backward's own copy of the result, before it is rounded
     stats: Tensor
 
 
@@ -146,7 +146,8 @@ class AttentionBackward(_Direction):
 
     def expects(self, call: Call, t: Saved) -> Any:
         out, stats = self.forward_outputs(call, t)
-        return _in_place(t.grad_out, out.shape, out.dtype), *self.inputs(call, t), out, stats
+        grad_out = _in_place(t.grad_out, out.shape, out.dtype)
+        return grad_out, *self.inputs(call, t), out._replace(dtype=stats.dtype), stats
 
     def outputs(self, call: Call, t: Saved) -> Any:
         mask = Spec(t.mask.shape, t.mask.dtype) if t.mask is not None and _learns_mask(call, t.mask) else None
@@ -181,16 +182,18 @@ class AttentionForward(_Direction):
 
     def outputs(self, call: Call, t: Operands) -> Any:
         out, stats = self.forward_outputs(call, t)
-        return out, out if call.wanted and call.settings.exposed else None, stats
+        return out, out._replace(dtype=stats.dtype) if call.wanted and call.settings.copies_result else None, stats
 
     def prepare(self, call: Call, like: Operands, out: Results) -> Launch:
         kernels = route.kernels(call.backend, "attention")
-        attend = kernels.prepare_forward(call.settings.resolved(like.query), Forward(*like, out.result, out.stats))
+        written = "result" if out.out is None else "out"
+        examples = Forward(*like, getattr(out, written), out.stats)
+        attend = kernels.prepare_forward(call.settings.resolved(like.query), examples)
 
         def launch(t: Operands, out: Results) -> None:
-            attend((*t, out.result, out.stats))
+            attend((*t, getattr(out, written), out.stats))
             if out.out is not None:
-                out.out.copy_(out.result)
+                out.result.copy_(out.out)
 
         return launch
 
@@ -207,10 +210,10 @@ class AttentionForward(_Direction):
         return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
     def saves(self, call: Call) -> Sequence[str]:
-        return *Operands._fields, "stats", "out" if call.settings.exposed else "result"
+        return *Operands._fields, "stats", "out" if call.settings.copies_result else "result"
 
     def backward(self, call: Call, grad_out: Tensor, **saved: Any) -> Operands:
-        out = saved.pop("out" if call.settings.exposed else "result")
+        out = saved.pop("out" if call.settings.copies_result else "result")
         return Operands(*backward_op.run(call, Saved(grad_out, out=out, **saved)))
 
 
@@ -285,7 +288,7 @@ def attend(
     generator: Generator | None = None,
 ) -> Tensor:
     """Torch's `scaled_dot_product_attention`, which also gets whatever is not for the kernels, bad input included."""
-    p, scale, causal, follows_query, exposed = settings
+    p, scale, causal, follows_query, copies_result = settings
     given, batch = (query, key, value, mask), None
     plain = isinstance(p, int | float) and (scale is None or isinstance(scale, int | float))
     plain = plain and isinstance(causal, bool) and isinstance(grouped, bool) and 0 <= p <= 1
@@ -313,7 +316,9 @@ def attend(
         mask = mask[(None,) * (4 - mask.dim())] if mask.dim() < 4 else mask
         if len(outer) > 1:
             mask = _four_axes(mask, outer if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
-    settings = Settings(float(p), None if scale is None else float(scale), causal, follows_query, exposed)
+    # Backward subtracts sums of grad_out * out, and keys with a large mean would magnify the error of a rounded `out`.
+    copies_result = copies_result or query.dtype in (torch.float16, torch.bfloat16)
+    settings = Settings(float(p), None if scale is None else float(scale), causal, follows_query, copies_result)
     t = Operands(_four_axes(query, outer, heads), key, value, mask)
     if generator is None or route.has_attention_kernel(query):
         out = attention_op(settings, t, generator=generator)

@@ -42,14 +42,14 @@ def summed_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Forward(NamedTuple):
-    """The tensors of a forward pass. All but the mask, the seed and the statistics have one dtype."""
+    """The tensors of a forward pass. The query, key and value have one dtype."""
 
     query: Tensor  # [B, H, L, E]
     key: Tensor  # [B, G, S, E], where G divides H
     value: Tensor  # [B, G, S, V]
     mask: Tensor | None  # 4-D, broadcasts to [B, H, L, S]: floats to add, or booleans that are true where visible
     seed: Tensor | None  # None if p is 0
-    out: Tensor  # written: [B, H, L, V]
+    out: Tensor  # written: [B, H, L, V], of that dtype or, for backward to be as exact as it can, `summed_dtype`
     # Written: [B, H, 2, L] of `summed_dtype`, each row's largest score m and 1 / sum(exp(score - m)), or 0 for no sum.
     # One log-sum-exp would lose the sum beside a mask of -1e38.
     stats: Tensor

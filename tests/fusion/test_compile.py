@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastreg
+from fastreg.fusion.compile import compile_backend
 from fastreg.tools.compare import BorrowedMasks
 from tests.fusion.support import also_in_float32, assert_like_stock, compiled, maps, scramble, step
 
@@ -407,6 +408,38 @@ def test_second_derivatives_pass_through(launched):
         found.append(torch.autograd.grad(grad.square().sum(), x))
     torch.testing.assert_close(*found)
     assert launched == ["norm add relu"]
+
+
+@pytest.mark.parametrize("reader", ["convolution", "caller"])
+def test_instance_norm_keeps_channels_last_only_where_nobody_can_tell(reader):
+    def body(m, x, r):
+        y = F.leaky_relu(F.instance_norm(x))
+        return m.conv(torch.cat([y, y])) if reader == "convolution" else y
+
+    model, x = Net(body), maps().contiguous(memory_format=torch.channels_last)
+    model.conv, graphs = nn.Conv2d(3, 3, 3).to(memory_format=torch.channels_last), []
+    forward = compiled(model, backend=lambda graph, inputs: graphs.append(graph) or compile_backend(graph, inputs))
+    assert_like_stock(model, x, x, forward=forward)
+    assert ("contiguous" in graphs[0].code) == (reader == "caller")
+
+
+def test_with_a_mode_inductor_compiles_the_rewritten_graph(launched):
+    def block(m, x, r):
+        return F.dropout(resnet_tail(m, x, r), 0.3)
+
+    stock = Net(block, track_running_stats=False)
+    model = copy.deepcopy(stock)
+    model.body = lambda *args: checkpoint(block, *args, use_reentrant=False)
+    forward = compiled(model, mode="max-autotune-no-cudagraphs")
+    assert_like_stock(model, maps(), maps(), forward=forward, stock=stock)
+    assert set(launched) == {"norm add relu dropout"}
+    assert "CompiledFunction" in forward(maps(), maps()).grad_fn.name()
+
+
+@pytest.mark.parametrize("options", [{"mode": "fastest"}, {"options": {"fastest": True}}])
+def test_inductor_names_a_setting_that_it_lacks(options):
+    with pytest.raises(RuntimeError, match="fastest"):
+        compiled(Net(resnet_tail), **options)(maps(), maps())
 
 
 def test_a_bare_checkout_compiles_by_name_without_a_cpp_compiler():

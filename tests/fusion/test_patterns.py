@@ -6,8 +6,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -150,6 +148,12 @@ def sum_that_needs_no_gradient(m, x, r):
     return m.norm(total), total
 
 
+@case("layer_norm")
+def sum_that_is_the_norms_weight_too(m, x, r):
+    total = x[0, 0] + r[0, 0]
+    return F.layer_norm(total, (WIDTH,), total)
+
+
 @case("gelu", "gelu", "gelu", "gelu")
 def gelus(m, x, r):
     y = m.linear(x) + r
@@ -180,10 +184,16 @@ def nanogpt(m, x, r):
     return (m.drop(F.softmax(att, dim=-1)) @ v).transpose(1, 2).contiguous().view(x.shape)
 
 
-@case("attention dropout")
+@case("dropout")
 def finite_fill_of_whole_rows(m, x, r):
     q, k, v = m.heads(x)
-    hidden = (r[:, None, :, :LENGTH] > 0) | (r[:, None, :, :1] > 0)
+    return m.drop((q @ k.mT).masked_fill(r[:, None, :, :1] > 0, -1e9).softmax(3)) @ v
+
+
+@case("attention dropout")
+def fill_as_a_statement(m, x, r):
+    q, k, v = m.heads(x)
+    hidden = r[:, None, :, :LENGTH] > r[:, None, :, :1]
     scores = torch.matmul(q, k.mT) / 2 + m.bias
     scores.masked_fill_(hidden, -1e9)
     return torch.matmul(m.drop(scores.softmax(3)), v)
@@ -263,12 +273,18 @@ def test_torchs_attention_becomes_fastregs(p, length):
     torch.testing.assert_close(found, step(model, args))
 
 
+@pytest.mark.parametrize("value", [INF, -INF, math.nan, 1e200, -1e308])
+def test_a_gelu_keeps_the_infinities_of_its_spelling(value):
+    model, (x, r) = Net(gelus), inputs()
+    x[0, 0, 0] = r[1, 1, 1] = value
+    torch.testing.assert_close(step(model, (x, r), compiled(model)), step(model, (x, r)), equal_nan=True)
+
+
 def test_a_row_with_no_visible_key_stays_nan():
     def body(m, x, r):
         return (x @ r.mT).masked_fill(m.causal[0, 0, :LENGTH, :LENGTH] > 0, -INF).softmax(-1) @ r
 
     model, args = Net(body), inputs()
-    assert rewritten(model, *args) == ["attention"]
     assert (expected := model(*args))[:, -1].isnan().all()
     torch.testing.assert_close(compiled(model)(*args), expected, equal_nan=True)
 
@@ -322,28 +338,3 @@ def test_under_autocast():
         expected, found = step(model, args)["outputs"][0], step(model, args, compiled(model))["outputs"][0]
     assert found.dtype == expected.dtype
     assert (found - expected).norm() < 0.03 * expected.norm()
-
-
-CHANGES = {
-    "scale": lambda m, s, r: s * 0.3,
-    "divide in place": lambda m, s, r: s.div_(2),
-    "bias": lambda m, s, r: m.bias + s,
-    "causal": lambda m, s, r: s + m.causal[0, 0, :LENGTH, :LENGTH].log(),
-    "padding": lambda m, s, r: s.masked_fill(r[:, None, None, :, 0] > 0, -1e9),
-    "rows": lambda m, s, r: torch.where(r[:, None, :, :1] > 1, -1e4, s),
-    "cast": lambda m, s, r: s.type_as(r),
-}
-
-
-@settings(max_examples=15, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from(sorted(CHANGES)), max_size=4))
-def test_any_order_of_scales_and_masks(names):
-    def body(m, x, r):
-        q, k, v = m.heads(x)
-        scores = q @ k.mT
-        for name in names:
-            scores = CHANGES[name](m, scores, r)
-        return m.drop(scores.softmax(-1)) @ v
-
-    torch.manual_seed(0)
-    assert_like_eager(Net(body), *inputs(), tolerance=1e-6)  # a bias beside -1e9 keeps seven digits

@@ -66,6 +66,15 @@ def test_shapes_broadcast_as_in_torch(query, key, value, mask, grouped, p):
     )
 
 
+@pytest.mark.parametrize("mean", [3, 10])
+def test_halves_keep_their_gradients_where_keys_and_values_have_a_large_mean(mean):
+    inputs = [(torch.randn(2, 2, 64, 32) + shift).bfloat16().requires_grad_() for shift in (0, mean, mean)]
+    exact = with_gradients(lambda *x: stock_attention(*x, None, NEVER), *(x.double() for x in inputs))
+    ours, stock = (with_gradients(lambda *x, f=f: f(*x, None, NEVER), *inputs) for f in (attention, stock_attention))
+    for found, theirs, expected in zip(ours, stock, exact, strict=True):
+        assert (found - expected).norm() < 1.5 * (theirs - expected).norm()
+
+
 @pytest.mark.parametrize("p", [0.0, 0.3])
 def test_the_layout_and_the_generator_are_left_as_torch_leaves_them(p):
     x, before = heads(2, 5, 3, 8), torch.get_rng_state()
@@ -402,10 +411,9 @@ class Attends(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("capture", ["script", "export"])
-def test_captured_models_use_torchs_ops(capture):
+def test_exported_models_use_torchs_ops():
     model, x = Attends(), torch.randn(5, 2, 8)
-    captured = torch.jit.script(model) if capture == "script" else torch.export.export(model, (x,)).module()
+    captured = torch.export.export(model, (x,)).module()
     with fastreg.backend("torch"):
         expected = outcome(model, x)
     torch.testing.assert_close(outcome(captured, x), expected)

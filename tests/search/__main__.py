@@ -7,6 +7,7 @@ import random
 import sys
 import time
 
+from tests.search import spellings
 from tests.search.oracle import Oracle, judge
 from tests.search.programs import Program, draw_program
 from tests.search.ways import COMPILERS, Way, draw_way
@@ -33,7 +34,13 @@ def main():
     parser.add_argument(
         "--replay", metavar="CASE", help="run only this 'Program(...), Way(...)', as a search printed it"
     )
+    parser.add_argument("--attention", action="store_true", help="draw attention written by hand instead")
     arguments = parser.parse_args()
+    if arguments.attention:
+        drawn = (spellings.draw_spelling(random.Random(f"{arguments.seed} {i}")) for i in range(arguments.count))
+        found = [fault for spelling in drawn for fault in spellings.faults(spelling)]
+        print(*found, f"{len(found)} faults in {arguments.count} spellings", sep="\n")
+        return int(bool(found))
     cases = draw_cases(arguments)
     if arguments.replay:
         program, way = eval(arguments.replay, {"Program": Program, "Way": Way})

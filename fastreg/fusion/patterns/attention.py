@@ -1,7 +1,12 @@
-"""Attention on a CPU: torch's function, and matmul -> scales and masks -> softmax -> dropout -> matmul by hand."""
+"""Attention on a CPU: torch's function, and matmul -> scales and masks -> softmax -> dropout -> matmul by hand.
+
+The kernel adds a mask to the scores, and skips the tiles that it hides. That gives torch's result only for finite
+inputs, so each call first looks at its values, and otherwise runs the code that it replaced.
+"""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,39 +14,43 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fastreg.fusion import nodes
-from fastreg.fusion.graph import Note
-from fastreg.fusion.nodes import calls, example
-from fastreg.fusion.patterns import surgery
-from fastreg.fusion.patterns.surgery import Surgeon, arguments, dropout_at, named, operands, same_shape, tensor_of
+from fastreg.fusion.graph import Rewriter, leave_note
+from fastreg.fusion.nodes import arguments, calls, example, named, operands, same_sizes, tensor_of
+from fastreg.fusion.patterns.original import original
 from fastreg.ops import route
 from fastreg.ops.attention import Operands, Settings, attend, attention_op
+from fastreg.ops.dropout import Noise
 from fastreg_kernels.attention import KEYS_PER_DRAW, summed_dtype
 
-_HIDING = -1e4  # a score of this or less gets no weight beside ordinary ones
+_HIDING = -1e4  # a fill or a mask of this or less is meant to hide a key
+_UNDERFLOW = 750  # exp(-750) is zero in every dtype
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
-_MATMULS = named("matmul", "bmm")
-_SCALES = dict.fromkeys({*surgery.MULTIPLIES, *named("imul"), "mul_"}, "multiply")
-_SCALES |= dict.fromkeys({*surgery.DIVIDES, *named("itruediv"), "div_"}, "divide")
+_SCALES = dict.fromkeys({*nodes.MULTIPLIES, operator.imul, "mul_"}, "multiply")
+_SCALES |= dict.fromkeys({*nodes.DIVIDES, operator.itruediv, "div_"}, "divide")
 
 
-def attend_as_torch(settings: Settings, query: Any, key: Any, value: Any, mask: Any, grouped: bool, copy: bool) -> Any:
-    """The kernel keeps its output for backward, so other code that may overwrite it gets a copy."""
-    out = attend(settings, query, key, value, mask, grouped)
-    return out.clone() if copy else out
+def _longest_row(x: Tensor) -> float:
+    """NaN or infinity unless every value, and its square, is finite."""
+    return float(torch.linalg.vector_norm(x.detach(), dim=-1, dtype=summed_dtype(x.dtype)).max())
 
 
-def find_call(surgeon: Surgeon, node: fx.Node) -> None:
+def attend_as_torch(settings: Settings, query: Any, key: Any, value: Any, mask: Any, grouped: bool) -> Tensor:
+    p, scale, causal, *_ = settings
+    hides = (causal or mask is not None) and not route.is_traced(query) and query.numel() and value.numel()
+    if hides and not all(math.isfinite(_longest_row(x)) for x in (query, key, value)):
+        return F.scaled_dot_product_attention(query, key, value, mask, p, causal, scale=scale, enable_gqa=grouped)
+    return attend(settings, query, key, value, mask, grouped)
+
+
+def find_call(rewriter: Rewriter, node: fx.Node) -> None:
     if not calls(node, {F.scaled_dot_product_attention}) or tensor_of(node) is None or not example(node).is_cpu:
         return
     options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
-    given = arguments(node, "query", "key", "value", **options)
-    if given is None or not isinstance(p := nodes.resolved(given["dropout_p"]), int | float):
-        return
-    tensors = [given[name] for name in ("query", "key", "value", "attn_mask")]
-    exposed = surgeon.exposed([node], *tensors, node)
-    settings = Settings(p, given["scale"], given["is_causal"], not example(node).is_contiguous())
-    args = settings, *tensors, given["enable_gqa"], node in exposed
-    surgeon.replace([node], [node], attend_as_torch, args, exposed=[each for each in exposed if each is not node])
+    if given := arguments(node, "query", "key", "value", **options):
+        follows_query, copies_result = not example(node).is_contiguous(), not rewriter.is_safe_to_keep(node, [node])
+        settings = Settings(given["dropout_p"], given["scale"], given["is_causal"], follows_query, copies_result)
+        tensors = [rewriter.kept(given[name], [node]) for name in ("query", "key", "value", "attn_mask")]
+        rewriter.replace([node], attend_as_torch, settings, *tensors, given["enable_gqa"])
 
 
 class Change(NamedTuple):
@@ -52,58 +61,55 @@ class Change(NamedTuple):
     fill: float = 0.0
 
 
-def _folded(changes: Sequence[Change], query: Tensor) -> tuple[Tensor, float, Tensor | None]:
-    """The query, scale and additive mask that give the same weights."""
-    scale, bias, filled, wide = 1.0, None, None, summed_dtype(query.dtype)
+def _for_kernel(changes: Sequence[Change], query: Tensor, key: Tensor, value: Tensor) -> tuple[Any, Any] | None:
+    """The scale and the mask to add that give the same weights, or None if there are none."""
+    wide, filled = summed_dtype(query.dtype), None
+    scale, mask = torch.ones((), dtype=torch.float64, device="cpu"), query.new_zeros((), dtype=wide)
     for kind, operand, fill in changes:
-        if kind == "add":
-            bias = operand.to(wide) if bias is None else bias + operand
-        elif kind in ("fill", "keep"):
+        if kind in ("multiply", "divide"):  # they come before the masks
+            scale = scale * operand if kind == "multiply" else scale / operand
+        elif kind == "add":
+            mask = mask + operand.to(wide)
+        else:
             where = operand if kind == "fill" else ~operand
-            bias = torch.where(where, fill, query.new_zeros((), dtype=wide) if bias is None else bias)
-            if math.isfinite(fill):
-                filled = where if filled is None else filled | where
-        else:  # they come before the masks
-            factor = operand if kind == "multiply" else 1 / operand
-            query, scale = (query * factor, scale) if isinstance(factor, Tensor) else (query, scale * factor)
-    if bias is None:
-        return query, scale, None
-    # In a row that is masked throughout, a finite fill replaces the query's scores, and minus infinity gives NaN.
-    levels = torch.atleast_1d(bias.detach())
-    peak = levels.amax(-1, keepdim=True)
-    factors = torch.where(peak.isneginf(), math.nan, 1)
-    if filled is not None:
-        factors = factors * ((levels < peak) | ~filled).all(-1, keepdim=True)
-    return query * factors.to(query.dtype), scale, bias
+            mask, filled = torch.where(where, fill, mask), where if filled is None else filled | where
+    bound = _longest_row(query) * max(abs(float(scale.detach())), 1) * (_longest_row(key) + 1)  # on every score
+    # A fill replaces a score. The kernel hides it instead, which is the same if its weight would underflow to zero.
+    hidden = mask if filled is None else mask.masked_fill(filled, -math.inf)
+    peaks = hidden.detach().amax(-1, keepdim=True)
+    is_same = bound < torch.finfo(query.dtype).max / 2 and math.isfinite(_longest_row(value))
+    is_same = is_same and bool((peaks.abs() < -_HIDING / 2).all())  # each query sees some key
+    if not is_same or (filled is not None and not ((mask < peaks - bound - _UNDERFLOW) | ~filled).all()):
+        return None
+    return scale, hidden if hidden.dim() else None
 
 
 def attend_as_spelled(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    tensors: Sequence[Tensor],
     transposed: bool,
     changes: Sequence[Change],
-    p: float,
-    dtype: Any,
-    copy: bool,
+    settings: Settings,
+    dtype: torch.dtype,
+    spelled: Callable[..., Tensor],
+    inputs: Sequence[Any],
 ) -> Tensor:
+    query, key, value = (x.to(dtype) for x in tensors)
+    key, has_kernel = key.mT if transposed else key, route.has_attention_kernel(query) and not route.is_traced(query)
+    if not (found := has_kernel and _for_kernel(changes, query, key, value)):
+        return spelled(*inputs)
+    (scale, mask), shape = found, (*query.shape[:-1], value.shape[-1])
+    query, scale = (query * scale, 1.0) if scale.requires_grad else (query, float(scale))
+    t: Any = [None if x is None else x[(None,) * (4 - x.dim())] for x in (query, key, value, mask)]
+    settings = settings._replace(scale=scale)
     with torch.autocast("cpu", enabled=False):  # which would round the mask
-        query, key, value = (x.to(dtype) for x in (query, key.mT if transposed else key, value))
-        shape = (*query.shape[:-1], value.shape[-1])
-        query, scale, bias = _folded(changes, query)
-        t = [None if x is None else x[(None,) * (4 - x.dim())] for x in (query, key, value, bias)]
-        settings = Settings(p, float(scale), False, False)
-        if not p and torch.is_grad_enabled() and route.has_attention_kernel(query):
-            out = attention_op(settings, Operands(*t))  # type: ignore[arg-type]  # torch's has no second derivative
-        else:
-            out = attend(settings, t[0], t[1], t[2], t[3])
-    out = out.reshape(shape).contiguous()
-    return out.clone() if copy else out
+        # Without dropout `attend` may pick torch's function, which has no second derivative.
+        out = attention_op(settings, Operands(*t)) if torch.is_grad_enabled() else attend(settings, *t)
+    return out.reshape(shape).contiguous()
 
 
 def _product_at(node: Any) -> tuple[Any, Any, bool] | None:
     """The factors of a batched matrix product, and whether the second one's rows are summed over, as in `@`."""
-    if factors := operands(node, _MATMULS):
+    if factors := operands(node, named("matmul", "bmm")):
         return factors[0], factors[1], True
     if not calls(node, {torch.einsum}) or len(node.args) != 3 or not isinstance(node.args[0], str):
         return None
@@ -117,7 +123,7 @@ def _product_at(node: Any) -> tuple[Any, Any, bool] | None:
 
 
 def _is_cast(node: fx.Node) -> bool:
-    source, result = tensor_of(node.args[0]) if calls(node, surgery.CASTS) else None, tensor_of(node)
+    source, result = tensor_of(node.args[0]) if calls(node, nodes.CASTS) else None, tensor_of(node)
     return source is not None and result is not None and result.is_floating_point() and result.device == source.device
 
 
@@ -131,7 +137,7 @@ def _change_at(node: fx.Node) -> list[tuple[Any, Change | None]]:
         return [(node.args[0], None)]
     if terms := operands(node, {*_SCALES, *nodes.ADDS}):
         kind = _SCALES.get(node.target, "add")
-        pairs = [terms] if kind == "divide" or _overwrites(node) else [terms, terms[::-1]]
+        pairs = [terms] if kind == "divide" or calls(node, nodes.OVERWRITING) else [terms, terms[::-1]]
         if kind == "add":
             return [(scores, Change(kind, other)) for scores, other in pairs if tensor_of(other) is not None]
         scalars = [pair for pair in pairs if isinstance(x := _value(pair[1]), _NUMBERS) or getattr(x, "ndim", 1) == 0]
@@ -147,10 +153,6 @@ def _change_at(node: fx.Node) -> list[tuple[Any, Change | None]]:
     return [(scores, each) for scores, each in changes if isinstance(each.fill, int | float) and each.fill <= _HIDING]
 
 
-def _overwrites(node: fx.Node) -> bool:
-    return calls(node, {*nodes.INPLACE_ADDS, *named("imul", "itruediv"), "mul_", "div_"})
-
-
 def _scores_at(node: Any, masked: bool = True) -> tuple[list[fx.Node], list[Change]] | None:
     """The nodes from a product to this one, and what they do. `masked` is whether a mask may still come before."""
     if tensor_of(node) is None or len(node.users) != 1:
@@ -164,19 +166,19 @@ def _scores_at(node: Any, masked: bool = True) -> tuple[list[fx.Node], list[Chan
     return None
 
 
-def _weights_from(softmax: fx.Node) -> tuple[list[fx.Node], float] | None:
+def _weights_from(rewriter: Rewriter, softmax: fx.Node) -> tuple[list[fx.Node], Any] | None:
     """The nodes from the softmax to the product with the values, and the rate of dropout on the way."""
     path, p = [softmax], 0.0
     while len(path[-1].users) == 1:
         weights, (node,) = path[-1], path[-1].users
         path.append(node)
         if product := _product_at(node):
-            return (path, p) if product[0] is weights and product[1] is not weights and product[2] else None
-        dropout = dropout_at(node)
-        if dropout and not (dropout.p and (p or dropout.by_sample or not example(weights).is_contiguous())):
-            p += dropout.p
-        elif not (_is_cast(node) and node.args[0] is weights):
-            return None
+            return (path, p) if product[0] is weights and product[2] else None
+        match rewriter.readings[node].run.steps if node in rewriter.readings else None:
+            case (Noise("dropout", amount),) if not p and example(weights).is_contiguous():
+                p = amount
+            case steps if steps != () and not (_is_cast(node) and node.args[0] is weights):
+                return None
     return None
 
 
@@ -185,26 +187,23 @@ def _fits(query: Any, key: Any, value: Any, matrices: list[Tensor], out: Tensor)
     if any(x is None or x.dim() not in (2, 3, 4) or x.dim() != out.dim() for x in (query, key, value)):
         return False
     scores, wide = matrices[0], summed_dtype(out.dtype)
-    shaped = all(same_shape(x.shape[:-2], out.shape[:-2]) for x in (query, key, value))
-    shaped = shaped and all(same_shape(x.shape, scores.shape) for x in matrices)
-    shaped = shaped and same_shape(query.shape[-1:], key.shape[-1:])  # einsum broadcasts any axis
-    shaped = shaped and same_shape(key.shape[-2:-1], value.shape[-2:-1])
+    shaped = all(same_sizes(x.shape[:-2], out.shape[:-2]) for x in (query, key, value))
+    shaped = shaped and all(same_sizes(x.shape, scores.shape) for x in matrices)
+    shaped = shaped and same_sizes(query.shape[-1:], key.shape[-1:])  # einsum broadcasts any axis
+    shaped = shaped and same_sizes(key.shape[-2:-1], value.shape[-2:-1])
     typed = scores.dtype == out.dtype and all(x.dtype in (out.dtype, wide) for x in matrices)
     filled = all(route.certainly(size > 0) for size in (*query.shape, *value.shape))
     return shaped and typed and filled and out.is_cpu and out.is_contiguous()
 
 
-def find_spelled_out(surgeon: Surgeon, softmax: fx.Node) -> None:
+def find_spelled_out(rewriter: Rewriter, softmax: fx.Node) -> None:
     if not calls(softmax, named("softmax")) or tensor_of(softmax) is None:
         return
     given = arguments(softmax, "input", dim=None, _stacklevel=3, dtype=None)
-    if given is None or given["dim"] not in (-1, example(softmax).dim() - 1):
+    if not given or given["dim"] not in (-1, example(softmax).dim() - 1) or not (before := _scores_at(given["input"])):
         return
-    if not (before := _scores_at(given["input"])):
-        return
-    if not (after := _weights_from(softmax)):
-        softmax.meta["fastreg"] = Note([softmax], "its weights go elsewhere than to one product with the values")
-        return
+    if not (after := _weights_from(rewriter, softmax)):
+        return leave_note(softmax, [softmax], "its weights go elsewhere than to one product with the values")
     members, changes, p = before[0] + after[0], before[1], after[1]
     out = members[-1]
     (query, key, transposed), (_, value, _) = _product_at(members[0]), _product_at(out)  # type: ignore[misc]
@@ -214,13 +213,12 @@ def find_spelled_out(surgeon: Surgeon, softmax: fx.Node) -> None:
         reason = "the kernel takes CPU tensors of one dtype and batch shape, with up to four axes"
     elif p and not route.certainly(keys.shape[-2] % KEYS_PER_DRAW == 0):
         reason = f"the kernel draws the same mask as this dropout only for a multiple of {KEYS_PER_DRAW} keys"
-    elif not surgeon.may_merge(members, out, [out]):
-        reason = "something else has to run between the steps of this attention"
     else:
-        # A mask that is added may reach the kernel as it is, and a query where there is no mask.
-        kept = [change.operand for change in changes if change.kind == "add"]
-        exposed = surgeon.exposed(members, query, key, value, *kept, out)
-        args = query, key, value, transposed, changes, p, example(out).dtype, out in exposed
-        surgeon.replace(members, [out], attend_as_spelled, args, exposed=[each for each in exposed if each is not out])
-        return
-    softmax.meta["fastreg"] = Note([softmax], reason)
+        reason = rewriter.obstacle(members, (query, key, value, changes))
+    if reason:
+        return leave_note(softmax, [softmax], reason)
+    tensors = [rewriter.kept(node, members) for node in (query, key, value)]
+    copies_result = example(out).dtype.itemsize == 2 or not rewriter.is_safe_to_keep(out, members)
+    settings = Settings(p, None, False, False, copies_result)
+    args = tensors, transposed, changes, settings, example(out).dtype, *original(members)
+    rewriter.replace(members, attend_as_spelled, *args)

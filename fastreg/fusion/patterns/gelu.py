@@ -4,89 +4,70 @@ The arithmetic on each side of t is expanded into a polynomial, so its order and
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
 from fastreg.fusion import nodes
-from fastreg.fusion.nodes import calls, example
-from fastreg.fusion.patterns.surgery import DIVIDES, MULTIPLIES, Surgeon, named, operands, tensor_of
+from fastreg.fusion.graph import Rewriter
+from fastreg.fusion.nodes import calls, example, named, operands, tensor_of
+from fastreg.fusion.patterns.original import original
+from fastreg.ops import route
 
-Polynomial = dict[tuple[int, int], float]  # coefficients, by the powers of x and of t
-
-_ROOT = math.sqrt(2 / math.pi)
-_GELU: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
-_INSIDE: dict[str, Polynomial] = {"none": {(1, 0): math.sqrt(0.5)}, "tanh": {(1, 0): _ROOT, (3, 0): 0.044715 * _ROOT}}
+_X, _T = sympy.symbols("x t")
+_INSIDE = {"none": _X * math.sqrt(0.5), "tanh": math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3)}
 _APPROXIMATIONS = dict.fromkeys({*named("erf"), torch.special.erf}, "none") | dict.fromkeys(named("tanh"), "tanh")
-_SUMS, _POWERS = nodes.ADDS - nodes.INPLACE_ADDS, named("pow")
-_ARITHMETIC = _SUMS | _POWERS | MULTIPLIES | DIVIDES
+_ARITHMETIC = dict.fromkeys(nodes.DIVIDES, operator.truediv)
+_ARITHMETIC |= {target: getattr(operator, name) for name in ("add", "mul", "pow") for target in named(name)}
 _DEPTH = 6  # of the longest spelling
 
 
-def _product(first: Polynomial, second: Polynomial) -> Polynomial:
-    found: Any = Counter()
-    for (i, j), a in first.items():
-        for (k, m), b in second.items():
-            found[i + k, j + m] += a * b
-    return found
+def gelu(x: Tensor, approximate: str, spelled: Callable[..., Tensor]) -> Tensor:
+    """Where the cube overflows, each spelling has NaNs and infinities of its own."""
+    limit = torch.finfo(x.dtype).max ** (1 / 3)
+    is_ordinary = x.numel() and not route.is_traced(x) and all(abs(end) < limit for end in x.detach().aminmax())
+    return F.gelu(x, approximate=approximate) if is_ordinary else spelled(x)
 
 
-def _expanded(node: Any, known: dict[fx.Node, Polynomial], depth: int = _DEPTH) -> Polynomial | None:
-    """The node in terms of the known ones. It joins them, as do those on the way to it."""
+def _expression(node: Any, known: dict[fx.Node, Any], depth: int = _DEPTH) -> Any:
+    """The node in terms of the known ones, or else NaN. It joins them, as do those on the way to it."""
     if isinstance(node, int | float):
-        return {(0, 0): node}
-    if not isinstance(node, fx.Node) or node in known:
-        return known.get(node)
-    terms = operands(node, _ARITHMETIC) if depth and tensor_of(node) is not None else ()
-    if not terms or not (first := _expanded(terms[0], known, depth - 1)):
-        return None
-    if not (second := _expanded(terms[1], known, depth - 1)):
-        return None
-    constant = second[0, 0] if second.keys() == {(0, 0)} else 0
-    if calls(node, _SUMS):
-        known[node] = {powers: first.get(powers, 0) + second.get(powers, 0) for powers in first | second}
-    elif calls(node, MULTIPLIES):
-        known[node] = _product(first, second)
-    elif calls(node, DIVIDES) and constant:
-        known[node] = _product(first, {(0, 0): 1 / constant})
-    elif calls(node, _POWERS) and constant in (2, 3):
-        known[node] = _product(first, first if constant == 2 else _product(first, first))
-    return known.get(node)
+        return sympy.Number(node)
+    if depth and tensor_of(node) is not None and node not in known and (terms := operands(node, _ARITHMETIC)):
+        known[node] = _ARITHMETIC[node.target](*(_expression(term, known, depth - 1) for term in terms))
+    return known.get(node, sympy.nan)
 
 
-def _matches(found: Polynomial | None, wanted: Polynomial, dtype: torch.dtype) -> bool:
+def _matches(found: Any, wanted: Any, dtype: torch.dtype) -> bool:
     """Constants may be written out, to the dtype's precision."""
+    found, wanted = (sympy.nsimplify(each, rational=True).expand().as_coefficients_dict() for each in (found, wanted))
     tolerance = 1e-10 if dtype == torch.float64 else 1e-6
-    if found is None or found.keys() != wanted.keys():
-        return False
-    return all(math.isclose(found[powers], wanted[powers], rel_tol=tolerance) for powers in wanted)
+    return found.keys() == wanted.keys() and all(abs(found[term] / wanted[term] - 1) < tolerance for term in wanted)
 
 
-def _sources(node: Any, depth: int = _DEPTH) -> Iterator[fx.Node]:
+def _sources(node: Any, depth: int = _DEPTH) -> list[fx.Node]:
     """What x may be: the tensors from which arithmetic leads to this node."""
-    for term in operands(node, _ARITHMETIC) if depth else ():
-        if tensor_of(term) is not None:
-            yield term
-            yield from _sources(term, depth - 1)
+    terms = [term for term in operands(node, _ARITHMETIC) if depth and tensor_of(term) is not None]
+    return [source for term in terms for source in (term, *_sources(term, depth - 1))]
 
 
-def find(surgeon: Surgeon, t: fx.Node) -> None:
+def find(rewriter: Rewriter, t: fx.Node) -> None:
     if not calls(t, _APPROXIMATIONS) or len(t.args) != 1:
         return
     approximate = _APPROXIMATIONS[t.target]
     for x in dict.fromkeys(_sources(t.args[0])):
-        known, dtype, result = {x: {(1, 0): 1.0}}, example(x).dtype, t
-        if not _matches(_expanded(t.args[0], known), _INSIDE[approximate], dtype):
-            continue
-        known[t] = {(0, 1): 1.0}
-        while len(result.users) == 1 and _expanded(result := next(iter(result.users)), known):
-            members = known.keys() - {x}
-            if _matches(known[result], _GELU, dtype) and example(result).dtype == dtype:
-                if surgeon.may_merge(members, result, [result]):
-                    exposed = surgeon.exposed(members, x) if approximate == "none" else []  # the cube keeps x too
-                    surgeon.replace(members, [result], F.gelu, (x,), exposed=exposed, approximate=approximate)
+        known, dtype, result = {x: _X}, example(x).dtype, t
+        if not example(x).is_cpu or not _matches(_expression(t.args[0], known), _INSIDE[approximate], dtype):
+            continue  # on a GPU, looking at the values would wait for the device
+        known[t] = _T
+        while len(result.users) == 1 and _expression(result := next(iter(result.users)), known) is not sympy.nan:
+            if _matches(known[result], _X * (1 + _T) / 2, dtype) and example(result).dtype == dtype:
+                if not rewriter.obstacle(members := sorted(known.keys() - {x}), x):
+                    x = rewriter.kept(x, members) if approximate == "none" else x  # the cube keeps x too
+                    rewriter.replace(members, gelu, x, approximate, original(members)[0])
                 return

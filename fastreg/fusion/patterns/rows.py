@@ -1,5 +1,6 @@
 """Dropout or drop path -> + residual -> LayerNorm or RMSNorm, and those norms alone."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,8 +8,10 @@ import torch.nn.functional as F
 from torch import fx
 
 from fastreg.fusion import nodes
-from fastreg.fusion.nodes import calls, example
-from fastreg.fusion.patterns.surgery import Surgeon, arguments, dropout_at, operands, same_shape, tensor_of
+from fastreg.fusion.graph import Rewriter
+from fastreg.fusion.matcher import DropPath
+from fastreg.fusion.nodes import arguments, calls, example, operands, same_sizes, tensor_of
+from fastreg.ops.dropout import Noise
 from fastreg.ops.rows import Operands, Rows, default_rms_eps, rows_op, run_rows
 
 
@@ -20,11 +23,10 @@ def normalise(rows: Rows, t: Operands, shape: Any, returns_sum: bool) -> Any:
 def _norm_at(node: fx.Node) -> tuple[Rows, Operands, Any, list[fx.Node]] | None:
     """A norm of one tensor, the shape that it states, and its nodes, of which the last is its result."""
     if node.target is rows_op.composite:
-        call, t = rows_op.parse(nodes.resolved(node.args))
-        results = [user for user in node.users if user.users]
-        if call.shape is not None or call.settings.combines() or [user.args[1:] for user in results] != [(0,)]:
+        call, t = nodes.parsed(node)
+        if call.shape is not None or call.settings.combines() or [user.args[1:] for user in node.users] != [(0,)]:
             return None
-        return call.settings.rows, t, call.settings.normalized_shape, [node, *node.users.keys() - results, *results]
+        return call.settings.rows, t, call.settings.normalized_shape, [node, *node.users]
     if calls(node, {F.layer_norm, torch.layer_norm}):
         given = arguments(node, "input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True)
     elif calls(node, {F.rms_norm, torch.rms_norm}):
@@ -42,53 +44,44 @@ def _norm_at(node: fx.Node) -> tuple[Rows, Operands, Any, list[fx.Node]] | None:
     return rows, Operands(given["input"], None, given["weight"], given.get("bias")), shape, [node]
 
 
-def _may_add(surgeon: Surgeon, add: fx.Node, y: fx.Node) -> bool:
-    terms = [tensor_of(term) for term in operands(add, nodes.ADDS)]
-    if not terms or any(term is None for term in terms):
+def _may_add(rewriter: Rewriter, add: fx.Node, y: fx.Node) -> bool:
+    terms, total, result = [tensor_of(term) for term in operands(add, nodes.ADDS)], example(add), example(y)
+    if not terms or not all(
+        t is not None and same_sizes(t.shape, total.shape) and t.is_floating_point() for t in terms
+    ):
         return False
-    total, result = example(add), example(y)
-    if not all(same_shape(term.shape, total.shape) and term.is_floating_point() for term in terms):
+    if calls(add, nodes.INPLACE_ADDS) and not rewriter.is_private(add.all_input_nodes[0]):
         return False
-    if calls(add, nodes.INPLACE_ADDS):
-        target: Any = add.args[0]
-        dropout = dropout_at(target)
-        made = surgeon.is_private(target) or (dropout and dropout.p and not dropout.inplace and len(target.users) == 1)
-        if not made or total.dtype != torch.promote_types(terms[0].dtype, terms[1].dtype):
-            return False
     # The kernel's sum is contiguous and, like its norm, needs a gradient if the weight does.
     alike = len(add.users) == 1 or total.requires_grad == result.requires_grad
-    return total.is_contiguous() and total.dtype == result.dtype and alike
+    return total.is_contiguous() and total.dtype == result.dtype == torch.result_type(*terms) and alike
 
 
-def _fuse_add(surgeon: Surgeon, rows: Rows, t: Any, shape: Any, norm: list[fx.Node]) -> bool:
-    add, y = t.x, norm[-1]
-    if not _may_add(surgeon, add, y):
-        return False
-    readers = add.users.keys() - norm
-    results, place = [y, add][: 1 + bool(readers)], min([y, *readers], key=surgeon.places.__getitem__)
-    if place is not y and any(each is not None and calls(each, nodes.ADDS) for each in (t.weight, t.bias)):
-        return False  # another call may make that sum later
-    # The best first: with the later of the terms' dropouts, with the earlier, and without either.
-    terms = sorted(add.args, key=surgeon.places.__getitem__)
-    choices = []
-    for term, residual in (terms[::-1], terms):
-        dropout = dropout_at(term)
-        if not dropout or not dropout.p or term is residual:
+def _sums(rewriter: Rewriter, rows: Rows, add: Any) -> Iterator[tuple[Rows, Any, Any, list[fx.Node]]]:
+    """Each way to make the sum: settings, x, residual and members. The later term's dropout is tried first."""
+    earlier, later = sorted(add.args)
+    for term, residual in ((later, earlier), (earlier, later)):
+        source, run = rewriter.readings.get(term, (None, None))
+        if run is None or len(run.steps) != 1 or (run.inplace and not rewriter.is_private(source)):
             continue
-        source = example(dropout.source)  # dropout counts elements in memory, and the kernel by position
-        fits = source.dim() > rows.axes if dropout.by_sample else source.is_contiguous()
-        if fits and (not dropout.inplace or surgeon.is_private(dropout.source)):
-            noisy = rows._replace(noise="drop_path" if dropout.by_sample else "dropout", amount=dropout.p)
-            choices.append((noisy, t._replace(x=dropout.source, residual=residual), [term, add, *norm]))
-    for settings, tensors, members in [*choices, (rows, t._replace(x=terms[1], residual=terms[0]), [add, *norm])]:
-        if surgeon.may_merge(members, place, results):
-            surgeon.replace(members, results, normalise, (settings, tensors, shape, bool(readers)), place)
-            return True
-    return False
+        (step,), x = run.steps, example(source)
+        if isinstance(step, DropPath) and x.dim() > rows.axes:
+            yield rows._replace(noise="drop_path", amount=step.p), source, residual, [term, add]
+        elif isinstance(step, Noise) and step.kind == "dropout" and x.is_contiguous():  # it counts elements in memory
+            yield rows._replace(noise="dropout", amount=step.amount), source, residual, [term, add]
+    yield rows, later, earlier, [add]
 
 
-def find(surgeon: Surgeon, node: fx.Node) -> None:
-    if found := _norm_at(node):
-        rows, t, shape, norm = found
-        if not _fuse_add(surgeon, *found):
-            surgeon.replace(norm, norm[-1:], normalise, (rows, t, shape, False))
+def find(rewriter: Rewriter, node: fx.Node) -> None:
+    if not (found := _norm_at(node)):
+        return
+    rows, t, shape, norm = found
+    add: Any = t.x
+    if _may_add(rewriter, add, norm[-1]):
+        results = [norm[-1], add] if len(add.users) > 1 else norm[-1:]
+        for settings, x, residual, members in _sums(rewriter, rows, add):
+            args = settings, t._replace(x=x, residual=residual), shape, len(results) > 1
+            if not rewriter.obstacle(members + norm, args, results):
+                rewriter.replace(members + norm, normalise, *args, results=results)
+                return
+    rewriter.replace(norm, normalise, rows, t, shape, False)

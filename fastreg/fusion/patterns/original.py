@@ -1,0 +1,24 @@
+"""Keeps the code that a pattern replaces, to run on the values for which the replacement would differ."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from fastreg.fusion import chains
+from fastreg.fusion.graph import Rewriter
+
+
+def original(members: Sequence[fx.Node]) -> tuple[fx.Node, list[fx.Node]]:
+    """A node that gives a function of the members' inputs, and those inputs. Its dropout is fastreg's, as elsewhere."""
+    last, graph = members[-1], fx.Graph()
+    inputs = list(dict.fromkeys(node for member in members for node in member.all_input_nodes if node not in members))
+    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    for node, copy in copies.items():
+        copy.meta = dict(node.meta)
+    for member in members:
+        copies[member] = graph.node_copy(member, copies.__getitem__)
+    graph.output(copies[last])
+    chains.fuse(Rewriter(graph))
+    last.graph.owning_module.add_module(name := f"original_{last.name}", fx.GraphModule({}, graph))
+    with last.graph.inserting_before(last):
+        return last.graph.get_attr(name), inputs
