@@ -24,9 +24,11 @@ TUNED = {
     "mobilenet_v3_large": Network("MobileNetV3-Large", "torchvision", 24, 128, 1.6),
     "efficientnet_b0": Network("EfficientNet-B0", "torchvision", 24, 128, 1.6),
     "resnet18": Network("ResNet-18", "torchvision", 16, 128, 1.15, "fastreg"),
-    "resnet50": Network("ResNet-50", "torchvision", 8, 128, 1.15, "fastreg"),
+    "resnet50": Network("ResNet-50", "torchvision", 8, 128, 1.25, "fastreg"),
     "densenet121": Network("DenseNet-121", "torchvision", 8, 128, 1.15, "fastreg"),
 }
+_TIMM = ("efficientnet_b0", "mobilenetv2_100", "mobilenetv3_large_100", "regnety_004", "resnet50", "convnext_atto")
+TUNED |= {f"timm_{name}": Network(f"timm {name}", "timm", 16, 128, 1.6, "fastreg") for name in _TIMM}
 _OTHERS = {
     "torchvision": (
         *("mnasnet0_5", "mobilenet_v3_small", "shufflenet_v2_x1_0", "regnet_x_400mf", "regnet_y_400mf"),
@@ -37,14 +39,18 @@ _OTHERS = {
         *("ghostnet_050", "regnetx_002", "resnet10t", "dla46_c", "hardcorenas_a", "resnet26"),
     ),
 }
-UNTUNED = {name: Network(f"{source} {name}", source, 16, 96, 1) for source, names in _OTHERS.items() for name in names}
+UNTUNED = {
+    name: Network(f"{source} {name}", source, 16, 96, 1, "fastreg")
+    for source, names in _OTHERS.items()
+    for name in names
+}
 
 
 def _stock(name, source):
     if source == "timm":
         import timm
 
-        return timm.create_model(name)
+        return timm.create_model(name.removeprefix("timm_"))
     if source == "torchvision":
         import torchvision
 

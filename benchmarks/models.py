@@ -16,13 +16,12 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-import fastreg
 from benchmarks import cnns, unets
 from benchmarks.native import ROOT
 from fastreg.bench import measure, report
-from fastreg.bench.case import OURS, TOLERANCE, Group, Settings, Target, WrongResult, compiled
+from fastreg.bench.case import OURS, Group, Settings, Target
+from fastreg.bench.groups.models import as_run_by, check_step
 from fastreg.pipeline.allocator import keep_freed_memory
-from fastreg.tools.compare import differences
 from fastreg.tools.timing import saved_bytes
 
 RESULTS = ROOT / "benchmarks" / "results" / "models"
@@ -128,23 +127,12 @@ _step = None  # in a side's process
 def _build(row, side):
     torch.manual_seed(0)
     model, inputs = row.build()
-    if side == OURS:
-        fastreg.convert(model)
-    backend = {OURS: row.backend, "eager": None, "compile": "inductor"}[side]
-    return model, compiled(model, backend) if backend else model, inputs
+    return model, as_run_by(side, model, row.backend), inputs
 
 
 def check(name):
-    """Hold fastreg's step against stock's. Rounding flips some gates, and every flip changes a gradient wholly."""
     row = MODELS[name]
-    model, forward, inputs = _build(row, OURS)
-    with torch.autocast("cpu", torch.bfloat16, enabled=row.dtype == torch.bfloat16):
-        found = differences(model, forward, inputs, {})
-    bound = 10 * TOLERANCE[row.dtype]
-    for what, difference in found.items():
-        if not difference <= (bound**0.5 if what == "gradients" else bound):
-            raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
-    return found
+    return check_step(*_build(row, OURS), row.dtype == torch.bfloat16)
 
 
 def prepare(name, side):
@@ -212,6 +200,7 @@ def main():
     parser.add_argument("names", nargs="+", choices=MODELS, metavar="NAME", help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=7, help="timed steps of each side")
     parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, and record nothing")
+    parser.add_argument("--convert", action="store_true", help="also time `convert` alone, and record nothing")
     parser.add_argument("--record", action="store_true", help="record even without Inductor")
     parser.add_argument("--heap-kept", action="store_true", help="then time again, with glibc keeping freed memory")
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
@@ -219,7 +208,7 @@ def main():
     arguments = parser.parse_args()
     if tuned := [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES", "THP_MEM_ALLOC"))]:
         parser.error(f"these runs are for the allocator's default settings: unset {', '.join(tuned)}")
-    sides = [OURS, "eager", *["compile"] * (not arguments.no_compile)]
+    sides = [OURS, "eager", *["compile"] * (not arguments.no_compile), *["convert"] * arguments.convert]
     for name in arguments.names:
         if arguments.check:
             print(name, check(name))
@@ -228,7 +217,7 @@ def main():
         else:
             result = result_of(name, *run(name, sides, arguments.rounds, arguments.heap_kept))
             print(report.case_table(result), end="\n\n")
-            if arguments.record or not arguments.no_compile:
+            if (arguments.record or not arguments.no_compile) and not arguments.convert:
                 RESULTS.mkdir(exist_ok=True)
                 text = json.dumps(result, indent=1, ensure_ascii=False)
                 (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")

@@ -16,6 +16,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from fastreg.bench import measure
 from fastreg.bench.case import Settings
+from fastreg.bench.groups.models import training_step
 from fastreg.pipeline import allocator, data, settings
 from fastreg.pipeline.models import build_model
 from fastreg.pipeline.processes import Group
@@ -26,15 +27,10 @@ CPU, BATCH = torch.device("cpu"), 128
 
 
 def fit(model, optimizer, batches, precision="float32"):
-    losses = []
-    for images, labels in batches:
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-            loss = F.cross_entropy(model(images), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    return statistics.fmean(losses)
+    steps = (
+        training_step(model, images.detach, labels, optimizer, precision == "bfloat16") for images, labels in batches
+    )
+    return statistics.fmean(step().item() for step in steps)
 
 
 def ours(dataset, steps, precision):

@@ -71,7 +71,7 @@ class Effects(NamedTuple):
     updates: tuple[Any, ...] = ()  # running statistics, or None for those that a norm lacks
 
 
-def example(node: fx.Node) -> Any:
+def example(node: Any) -> Any:
     """The fake tensor or symbol that stood for the node's value while Dynamo traced."""
     return node.meta.get("example_value")
 
@@ -112,7 +112,7 @@ def is_bookkeeping(node: fx.Node) -> bool:
     return is_query or calls(node, {torch.sym_float, torch.sym_sum})
 
 
-def resolved(values: Any, kinds: tuple[type, ...] = _SYMBOLS) -> Any:
+def resolved(values: Any, kinds: Any = _SYMBOLS) -> Any:
     """With a constant, and a guard on it, for each symbol of these kinds. Torch's own ops take their settings so."""
 
     def constant(node: fx.Node) -> Any:

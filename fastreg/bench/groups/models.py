@@ -1,4 +1,7 @@
-"""Whole training steps in channels_last: forward, cross-entropy, backward and a fused optimizer."""
+"""Whole training steps in channels_last: forward, cross-entropy, backward and a fused optimizer.
+
+Every benchmark of a whole model builds its sides, its step and its check here.
+"""
 
 import copy
 import os
@@ -10,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-import fastreg
-from fastreg.bench.case import OURS, TOLERANCE, Benchmark, Group, Run, Settings, Target, Work, WrongResult, compiled
+from fastreg.bench.case import OURS, TOLERANCE, Benchmark, Group, Run, Settings, Target, Work, WrongResult
 from fastreg.pipeline.models import build_model
 from fastreg.tools.compare import differences
 
@@ -69,6 +71,31 @@ def training_step(
     return step
 
 
+def as_run_by(side: str, model: Module, backend: str | None, mode: str | None = None) -> Callable[..., Any]:
+    """The forward of a stock model on one side: "eager", "compile" (Inductor), "convert" alone, or fastreg's own,
+    which is converted and then compiled with `backend` if there is one. `mode` is Inductor's."""
+    import fastreg.fusion.compile  # registers the backend where fastreg is not installed
+
+    if side in (OURS, "convert"):
+        fastreg.convert(model)
+    backend = {OURS: backend, "convert": None, "eager": None, "compile": "inductor"}[side]
+    return torch.compile(model, backend=backend, mode=mode, dynamic=False, fullgraph=True) if backend else model
+
+
+def check_step(model: Module, forward: Callable[..., Any], inputs: tuple, autocast: bool) -> dict[str, float]:
+    """Hold fastreg's step against stock's, as float64 convolutions take too long at these sizes.
+
+    Rounding flips some gates and pool winners in each layer, and every flip changes a gradient wholly.
+    """
+    bound = 10 * TOLERANCE[torch.bfloat16 if autocast else next(model.parameters()).dtype]
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
+        found = differences(model, forward, inputs, {})
+    for what, difference in found.items():
+        if not difference <= (bound**0.5 if what == "gradients" else bound):
+            raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
+    return found
+
+
 def training_work(
     settings: Settings,
     stock: Module,
@@ -76,6 +103,7 @@ def training_work(
     optimizer: Callable[..., torch.optim.Optimizer],
     backend: str | None,
     autocast: bool = False,
+    mode: str | None = None,
 ) -> Work:
     """fastreg's model is a converted copy of `stock`, compiled with `backend` if there is one.
 
@@ -87,26 +115,13 @@ def training_work(
     x = x.to(device, dtype if x.is_floating_point() else x.dtype, memory_format=layout)  # type: ignore[call-overload]
     with torch.no_grad():
         labels = torch.randint(10, stock(x).shape[:-1], device=device)
-    ours, twin = fastreg.convert(copy.deepcopy(stock)), copy.deepcopy(stock)
-    forward = compiled(ours, backend) if backend else ours
-    rivals: dict[str, tuple[Module, Callable]] = {OURS: (ours, forward), "eager": (stock, stock)}
-    if settings.compile:
-        rivals["compile"] = (twin, compiled(twin))
+    models = {side: copy.deepcopy(stock) for side in (OURS, "eager", *["compile"] * settings.compile)}
+    forwards = {side: as_run_by(side, model, backend, mode) for side, model in models.items()}
     runs = {
-        name: training_step(call, lambda: x, labels, optimizer(model.parameters(), fused=True), autocast)
-        for name, (model, call) in rivals.items()
+        side: training_step(forwards[side], lambda: x, labels, optimizer(model.parameters(), fused=True), autocast)
+        for side, model in models.items()
     }
-
-    def check() -> None:
-        # Float64 convolutions take too long at this size, so the two steps are held against each other. Rounding
-        # flips some gates and pool winners in each layer, and every flip changes a gradient wholly.
-        bound = 10 * TOLERANCE[torch.bfloat16 if autocast else dtype]
-        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            found = differences(ours, forward, (x,), {})
-        for what, difference in found.items():
-            if not difference <= (bound**0.5 if what == "gradients" else bound):
-                raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
-
+    check = partial(check_step, models[OURS], forwards[OURS], (x,), autocast)
     notes = {}
     if device.type == "cpu":
         keeps_memory = "MALLOC_TRIM_THRESHOLD_" in os.environ

@@ -1,6 +1,7 @@
 """Keeps the code that a pattern replaces, to run on the values for which the replacement would differ."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 
@@ -19,6 +20,7 @@ def original(members: Sequence[fx.Node]) -> tuple[fx.Node, list[fx.Node]]:
         copies[member] = graph.node_copy(member, copies.__getitem__)
     graph.output(copies[last])
     chains.fuse(Rewriter(graph))
-    last.graph.owning_module.add_module(name := f"original_{last.name}", fx.GraphModule({}, graph))
+    owner: Any = last.graph.owning_module
+    owner.add_module(name := f"original_{last.name}", fx.GraphModule({}, graph))
     with last.graph.inserting_before(last):
         return last.graph.get_attr(name), inputs

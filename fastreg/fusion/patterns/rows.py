@@ -9,7 +9,7 @@ from torch import fx
 
 from fastreg.fusion import nodes
 from fastreg.fusion.graph import Rewriter
-from fastreg.fusion.matcher import DropPath
+from fastreg.fusion.matcher import PASS, DropPath
 from fastreg.fusion.nodes import arguments, calls, example, operands, same_sizes, tensor_of
 from fastreg.ops.dropout import Noise
 from fastreg.ops.rows import Operands, Rows, default_rms_eps, rows_op, run_rows
@@ -61,11 +61,11 @@ def _sums(rewriter: Rewriter, rows: Rows, add: Any) -> Iterator[tuple[Rows, Any,
     """Each way to make the sum: settings, x, residual and members. The later term's dropout is tried first."""
     earlier, later = sorted(add.args)
     for term, residual in ((later, earlier), (earlier, later)):
-        source, run = rewriter.readings.get(term, (None, None))
-        if run is None or len(run.steps) != 1 or (run.inplace and not rewriter.is_private(source)):
+        source, run = rewriter.readings.get(term, (term, PASS))
+        if len(run.steps) != 1 or (run.inplace and not rewriter.is_private(source)):
             continue
         (step,), x = run.steps, example(source)
-        if isinstance(step, DropPath) and x.dim() > rows.axes:
+        if isinstance(step, DropPath) and step.p and x.dim() > rows.axes:
             yield rows._replace(noise="drop_path", amount=step.p), source, residual, [term, add]
         elif isinstance(step, Noise) and step.kind == "dropout" and x.is_contiguous():  # it counts elements in memory
             yield rows._replace(noise="dropout", amount=step.amount), source, residual, [term, add]
