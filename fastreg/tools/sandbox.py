@@ -11,18 +11,23 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastreg.tools.convert import modules_of
-from fastreg.torch_internals import is_compiled_in_place, tree_map_only
+from fastreg.torch_internals import COMPILED_CHILD, forget_compiled_call, is_compiled_in_place, tree_map_only
+from fastreg.training.random_state import forked_random_state
 from fastreg.training.wrappers import unwrapped
 
 
+def _is_compile_wrapper(module: Module) -> bool:
+    return COMPILED_CHILD in dict(module.named_children())
+
+
 def is_compiled(model: Module) -> bool:
-    return any("_orig_mod" in module._modules or is_compiled_in_place(module) for module in modules_of(model))
+    return any(_is_compile_wrapper(module) or is_compiled_in_place(module) for module in modules_of(model))
 
 
 @contextmanager
 def sandbox(model: Module) -> Iterator[None]:
-    """Inside, the model runs uncompiled. Afterwards its tensors, attributes, hooks and classes, and torch's random
-    state, are as they were.
+    """Inside, the model runs uncompiled. Afterwards its tensors, attributes, hooks and classes, and the random
+    states, are as they were.
 
     A deep copy would not do: some models have none, and closures in a copy still refer to the original.
     """
@@ -38,10 +43,10 @@ def sandbox(model: Module) -> Iterator[None]:
         for module, _, attributes in modules:
             state = vars(module)
             state.update({k: copy.copy(v) for k, v in attributes.items() if type(v) in (dict, OrderedDict, list)})
-            state.pop("_compiled_call_impl", None)
-            if "_orig_mod" in module._modules:
+            forget_compiled_call(module)
+            if _is_compile_wrapper(module):
                 state["forward"] = unwrapped(module).__call__
-        with torch.random.fork_rng(gpus):
+        with forked_random_state(set(gpus)):
             yield
     finally:
         for tensor, value in zip(tensors, values, strict=True):
@@ -53,13 +58,13 @@ def sandbox(model: Module) -> Iterator[None]:
 
 
 def call_on_copies(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """A model may overwrite its inputs."""
+    """Call it on copies of the tensors, since a model may overwrite its inputs."""
     args, kwargs = tree_map_only(Tensor, lambda t: t if t.requires_grad and t.is_leaf else t.clone(), (args, kwargs))
     return function(*args, **kwargs)
 
 
 def compile_apart(model: Module, backend: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps a few compilations for each code object. This one takes up none of the model's."""
+    """Compile under a new code object. Dynamo limits the compilations of each, and the model's own stay unused."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)

@@ -13,10 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastreg.tools.plans import in_torch
 from fastreg.tools.sandbox import call_on_copies, sandbox
 from fastreg.torch_internals import BatchNormBase, tree_leaves
-from fastreg.training.monte_carlo import is_noise_layer
+from fastreg.training.monte_carlo import DROPOUTS, is_noise_layer
 from fastreg.training.recalibration import tracks_statistics
-
-DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 
 def has_rate(layer: Module) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastreg.torch_internals import is_view_of_parameter
+
 Run = Callable[[], Any]
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the wait for a GPU
@@ -61,7 +63,7 @@ def saved_bytes(run: Run) -> int:
     storages: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
 
     def pack(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+        if not (isinstance(tensor, torch.nn.Parameter) or is_view_of_parameter(tensor)):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 

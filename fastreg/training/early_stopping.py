@@ -104,7 +104,7 @@ def snapshot(model: Module) -> dict[str, Any]:
 
 
 def _without_wrappers(state: dict[str, Any], model: Module) -> dict[str, Any]:
-    """A loaded state may have the keys of a wrapper. A prefix that the model's own keys have is none."""
+    """Strip the prefixes that wrappers put on a stored state's keys, until they are the model's keys."""
     keys = model.state_dict().keys()
     while state and state.keys() != keys:
         prefix = next((prefix for prefix in KEY_PREFIXES if all(key.startswith(prefix) for key in state)), None)

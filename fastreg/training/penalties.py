@@ -12,7 +12,7 @@ from fastreg.torch_internals import BatchNormBase
 
 
 def is_norm(layer: Module) -> bool:
-    """Whether none of the layer's parameters is a weight, whatever its shape."""
+    """A norm's scale and shift are never weights, even with several axes."""
     named = type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))
     return named or hasattr(layer, "normalized_shape") or isinstance(layer, BatchNormBase | torch.nn.GroupNorm)
 
@@ -29,7 +29,7 @@ def is_weight(layer: Module, name: str, parameter: Tensor) -> bool:
 
 def parameter_owners(layer: Module) -> list[tuple[Module, str | None]]:
     """The layer and its parametrizations, each of those with the name of the tensor that it stands for."""
-    parametrized = layer._modules.get("parametrizations")
+    parametrized = dict(layer.named_children()).get("parametrizations")
     items = parametrized.items() if isinstance(parametrized, torch.nn.ModuleDict) else ()
     return [(layer, None), *((owner, role) for role, parts in items for owner in parts.modules())]
 
@@ -97,7 +97,7 @@ def proximal_l1(params: Tensor | Iterable[Tensor], l1: float, lr: float) -> None
     with torch.no_grad():  # every result comes from the old values, so memory that is written twice still moves once
         results = [tensor.clone() for tensor in tensors]
         for tensor, result in zip(tensors, results, strict=True):
-            tensor.copy_(result)  # a rehearsal, so that a refusal comes before any weight has moved
+            tensor.copy_(result)  # changes nothing, but raises for a read-only tensor before any weight has moved
         op.shrink(results, lr * l1)
         for tensor, result in zip(tensors, results, strict=True):
             tensor.copy_(result)

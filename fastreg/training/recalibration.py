@@ -1,19 +1,18 @@
 """Takes running statistics again, as the model will see its inputs in eval mode (Li et al. 2019)."""
 
-import random
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fastreg.nn import SyncBatchNorm
 from fastreg.torch_internals import BatchNormBase
+from fastreg.training.random_state import forked_random_state
 
 BatchCall = Callable[[Any, Any], object]  # takes the model and a batch
 
@@ -26,7 +25,7 @@ def tracks_statistics(layer: Any) -> bool:
 
 
 def _learns(layer: Any) -> bool:
-    """To an InstanceNorm, a momentum of None is 0."""
+    """Whether a call moves its statistics. InstanceNorm reads a momentum of None as 0."""
     return layer.training and layer.momentum != 0 and (layer.momentum is not None or isinstance(layer, BatchNormBase))
 
 
@@ -46,8 +45,8 @@ class _Average:
 
     def __call__(self, layer: Module, args: tuple, kwargs: dict[str, Any], output: Tensor) -> None:
         before, self.latest, kept = self.latest, _copied(layer), _kept(args, kwargs)
-        # A batch of under two kept values leaves the buffers alone, and counts for nothing.
-        if isinstance(layer, SyncBatchNorm):  # processes hold different shares of it, and must agree on its weight
+        # A batch whose mask keeps fewer than two values leaves the buffers alone, and does not count.
+        if isinstance(layer, SyncBatchNorm):  # each process has a different share, so all batches weigh the same
             count = int(kept is None or not torch.equal(before, self.latest))
         else:
             count = output.numel() // self.latest.shape[1] if kept is None else kept * (kept > 1)
@@ -121,9 +120,7 @@ def _measure(model: Module, batches: Iterable[Any], call: BatchCall | None) -> t
             layer.training, layer.momentum = True, 1.0
 
         devices = [tensor.device for tensor in (*model.parameters(), *model.buffers())]
-        undo.enter_context(torch.random.fork_rng({device.index for device in devices if device.type == "cuda"}))
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
+        undo.enter_context(forked_random_state({device.index for device in devices if device.type == "cuda"}))
         if "torch._dynamo" in sys.modules:  # code that is already compiled would skip the hooks
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         for batch in batches:

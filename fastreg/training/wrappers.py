@@ -3,12 +3,14 @@
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-KEY_PREFIXES = ("_orig_mod.", "module.")  # what they put ahead of the model's state_dict keys
+from fastreg.torch_internals import COMPILED_CHILD
+
+KEY_PREFIXES = (f"{COMPILED_CHILD}.", "module.")  # what they put ahead of the model's state_dict keys
 
 
 def unwrapped(model: Module) -> Module:
     """The model inside the wrappers of `torch.compile`, DataParallel and DistributedDataParallel, however nested."""
     if isinstance(model, DataParallel | DistributedDataParallel):
         return unwrapped(model.module)
-    inner = getattr(model, "_orig_mod", None)
+    inner = getattr(model, COMPILED_CHILD, None)
     return model if inner is None else unwrapped(inner)

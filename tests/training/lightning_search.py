@@ -85,7 +85,9 @@ class Drifting(lightning.LightningModule):
         self.steps += 1
         self.last_step = int(self.steps)
         loss = self.loss(3 * self.offsets[self.steps] + self.global_rank)
-        self.log("train_loss", loss, on_step=True, on_epoch=True, batch_size=1)
+        # Lightning's own mean of an epoch is wrong after a resume in the middle of it.
+        whole_epochs = isinstance(self.trainer.val_check_interval, float)
+        self.log("train_loss", loss, on_step=not whole_epochs, on_epoch=whole_epochs, batch_size=1)
         if self.automatic_optimization:
             return loss
         optimizer = self.optimizers(use_pl_optimizer=not self.raw)

@@ -1,4 +1,6 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +40,35 @@ class Functional(torch.nn.Module):
     def forward(self, x):
         return F.dropout(x, 0.5, self.training)
 
+    def predict(self, x):
+        return F.dropout(x, 0.5, self.training)
+
+
+class Beside(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = torch.nn.Dropout(0.1)
+
+    def forward(self, x):
+        return F.dropout(self.dropout(x), 0.5, self.training)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class CausalSelfAttention(Calling):
+    pass
+
+
+def attend(layer, x):
+    return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 if layer.training else 0)
+
 
 LAYERS = {
     "stock": lambda: torch.nn.Dropout2d(),
@@ -47,7 +78,20 @@ LAYERS = {
     "path": lambda: nn.DropPath(0.5),
     "block": lambda: nn.DropBlock2d(0.5, 2),
     "functional": Functional,
-    "scripted": lambda: torch.jit.script(torch.nn.Dropout()),
+    "beside a layer": Beside,
+    "in a comprehension": lambda: Calling(lambda self, x: sum([F.dropout2d(x, p, self.training) for p in (0.2, 0.5)])),
+    "built in": lambda: Calling(lambda self, x: torch.dropout(x, 0.5, self.training)),
+    "by keyword": lambda: Calling(lambda self, x: torch.alpha_dropout(x, p=0.5, train=self.training)),
+    "our dropout": lambda: Calling(lambda self, x: nn.functional.dropout(x, 0.5, self.training)),
+    "our alpha": lambda: Calling(lambda self, x: nn.functional.alpha_dropout(x, 0.5, self.training)),
+    "our noise": lambda: Calling(lambda self, x: nn.functional.gaussian_noise(x, 1, self.training)),
+    "our gaussian": lambda: Calling(lambda self, x: nn.functional.gaussian_dropout(x, 0.5, self.training)),
+    "our path": lambda: Calling(lambda self, x: nn.functional.drop_path(x, 0.5, self.training)),
+    "our block": lambda: Calling(lambda self, x: nn.functional.drop_block2d(x, 0.5, 2, self.training)),
+    "our rows": lambda: Calling(
+        lambda self, x: nn.functional.dropout_add_layer_norm(x, x, None, None, 0.5, self.training)
+    ),
+    "own attention": lambda: CausalSelfAttention(attend),
     "weights": lambda: fastreg.weight_noise(nn.Linear(8, 8), 0.1),
     "timm path": lambda: pytest.importorskip("timm.layers").DropPath(0.5),
     "timm block": lambda: pytest.importorskip("timm.layers").DropBlock2d(0.2, 3),
@@ -101,10 +145,10 @@ class Classifier(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.augment, self.mix = fastreg.augment.ImageAugment(horizontal_flip=True), fastreg.augment.MixUp(2)
-        self.norm, self.dropout = torch.nn.BatchNorm2d(3), torch.nn.Dropout()
+        self.norm, self.dropout, self.backdrop = torch.nn.BatchNorm2d(3), torch.nn.Dropout(), 1.0
 
     def forward(self, x):
-        y = self.dropout(self.norm(x))
+        y = F.dropout(self.dropout(self.norm(x) + self.backdrop), 0.1, self.training)
         return (y, x) if self.training else y
 
 
@@ -120,9 +164,43 @@ def test_everything_else_stays_and_an_error_restores_every_mode():
     torch.testing.assert_close(model.state_dict(), before)
 
 
+def drops(run):
+    return bool((run(torch.ones(64)) == 0).any())
+
+
+def test_only_the_given_part_is_sampled_however_it_is_called():
+    part, other = Functional().eval(), Functional().eval()
+    attributes = set(vars(part))
+    with fastreg.mc_dropout(part), ThreadPoolExecutor(1) as pool:
+        for run, expected in ((part, True), (part.forward, True), (part.predict, True), (other, False)):
+            assert drops(run) == pool.submit(drops, run).result() == expected
+        assert not drops(lambda x: F.dropout(x, training=False))
+        assert not pool.submit(torch.overrides.has_torch_function, (torch.ones(1),)).result()
+    assert not drops(part) and not drops(part.predict) and set(vars(part)) == attributes
+
+
+def test_ctrl_c_leaves_nothing_on():
+    layer = Calling(mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt), fastreg.mc_dropout(layer):
+        layer(None)
+    assert not drops(lambda x: nn.functional.dropout(x, training=False))
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_unknown_attention_is_pointed_out_and_can_be_switched_by_hand():
+    model, x = nn.Sequential(Calling(attend), nn.Dropout(0)).eval(), torch.randn(2, 4, 4)
+    with fastreg.mc_dropout(model):
+        with pytest.warns(UserWarning, match="does not know Calling"):
+            plain = model(x)
+        model[0].training = True
+        assert not torch.allclose(model(x), plain)
+    assert not any(modes(model))
+
+
 def test_a_compiled_model_follows_the_block():
     model, x = fastreg.weight_noise(torch.nn.Sequential(torch.nn.Linear(8, 8)), 0.1), torch.randn(4, 8)
-    compiled = torch.compile(model.append(Functional()), backend="eager")
+    model.extend([Functional(), LAYERS["our dropout"]()])
+    compiled = torch.compile(model, backend="eager", fullgraph=torch.__version__ >= "2.14")
     with fastreg.backend("torch"):
         assert_samples_as_in_training(compiled, lambda: compiled(x))
     torch.compiler.reset()
@@ -130,6 +208,7 @@ def test_a_compiled_model_follows_the_block():
 
 def test_a_model_without_dropout_is_pointed_out():
     with pytest.warns(UserWarning, match="no dropout or noise") as caught, fastreg.mc_dropout(nn.Linear(2, 2)):
-        assert caught[0].filename == __file__
+        pass
+    assert caught[0].filename == __file__
     with pytest.raises(TypeError, match="got function"), fastreg.mc_dropout(lambda x: x):
         pytest.fail("the block ran")

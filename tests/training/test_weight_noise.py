@@ -179,6 +179,41 @@ def test_ctrl_c_leaves_no_noise_below():
     assert isinstance(model.child.weight, nn.Parameter)
 
 
+def test_a_part_that_is_never_called_is_refused_unless_its_reader_draws():
+    attention, x = nn.MultiheadAttention(4, 2), torch.randn(3, 2, 4)
+    for part in (attention.out_proj, Reader().listed):
+        with pytest.raises(ValueError, match="never calls it"):
+            fastreg.weight_noise(part, 0.1)
+    attention.in_proj_weight.requires_grad_(False)
+    fastreg.weight_noise(fastreg.weight_noise(attention, 1e-30).out_proj, 0.1)
+    assert is_noisy(lambda: attention(x, x, x)[0])
+    with pytest.raises(ValueError, match="never calls it"):
+        fastreg.weight_noise(fastreg.weight_noise(attention, 0).out_proj, 0.1)
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+@pytest.mark.parametrize("part", ["child", "deep", ""])
+def test_a_weight_that_is_only_read_is_not_trained_without_its_noise(part, copied):
+    model = Reader(4)
+    fastreg.weight_noise(model.get_submodule(part), 0.1)
+    model = copied(model)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="weight of a Linear was trained without|of a ParameterList was"):
+            model.forward(torch.eye(4)).sum().backward()
+    fastreg.weight_noise(model, 0.1)(torch.eye(4)).sum().backward()
+    assert all(weight.grad.any() for weight in model.parameters())
+
+
+def test_initialising_or_penalising_a_weight_is_no_error():
+    model = fastreg.weight_noise(nn.Linear(4, 4), 0.1)
+    spare = fastreg.weight_noise(nn.Linear(4, 4), 0.1)
+    nn.init.ones_(model.weight)
+    (model(torch.ones(4)).sum() + model.weight.sum() + fastreg.penalty(fastreg.weights(spare), l2=1)).backward()
+    assert (model.weight.grad == 2).all() and spare.weight.grad.any()
+
+
 def test_swin_attention():
     swin = pytest.importorskip("torchvision.models.swin_transformer")
     attention, x = swin.ShiftedWindowAttention(8, [2, 2], [0, 0], 2), torch.randn(1, 4, 4, 8)
