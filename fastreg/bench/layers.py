@@ -13,6 +13,7 @@ import fastreg
 from fastreg.bench.case import OURS, TOLERANCE, Work, WrongResult, compiled, require_close
 from fastreg.tools.catalogue import Case
 from fastreg.tools.libraries import FASTREG, STOCK, Call, Library, attention_with, library
+from fastreg.tools.masks import borrowed_noise
 from fastreg.tools.stream import NOISES
 from fastreg.tools.trial import ALL, Trial, make_inputs, make_module
 from fastreg_kernels.attention import noise_shape
@@ -51,7 +52,7 @@ def _require_moments(values: Tensor, mean: float, std: float, draws: float) -> N
 
 
 def _borrowed(ours: Trial, channels: slice, name: str, amount: float, *block: int) -> Module:
-    """A random layer with the numbers that fastreg's draws, whatever runs it. Each is affine in each element."""
+    """A random layer with the numbers that fastreg's draws, whatever runs it."""
     if ours.case.mode == "eval":
         return torch.nn.Identity()
     alone = sum(not list(module.children()) for module in ours.module.modules()) == 1
@@ -59,15 +60,11 @@ def _borrowed(ours: Trial, channels: slice, name: str, amount: float, *block: in
     like = ours.inputs[0]
     if not alone and (y := ours.forward(*ours.inputs)).shape == like.shape:
         like = y  # the numbers follow the layout, which a norm may change
-
-    def image(value: float) -> Tensor:
-        torch.manual_seed(_CHECK_SEED)
-        return layer(torch.full_like(like.detach(), value))[:, channels].double()
-
-    at_zero, at_one = image(0), image(1)
+    noise = borrowed_noise(lambda x: layer(x)[:, channels], like, _CHECK_SEED)
+    at_one = noise(like.new_ones(()))
     draws = at_one.shape[: NOISES[name].axes].numel() / math.prod(block) ** 2
     _require_moments(at_one, *NOISES[name].moments(amount, *block), draws)
-    return Call(lambda x: x * (at_one - at_zero) + at_zero)
+    return Call(noise)
 
 
 def _borrowed_attention(ours: Trial, channels: slice, p: float) -> Module:

@@ -1,19 +1,31 @@
 """Runs a model and leaves no trace on it, for `explain` and `compare`."""
 
 import copy
+import functools
+import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from fastreg.tools.convert import modules_of
-from fastreg.torch_internals import COMPILED_CHILD, forget_compiled_call, is_compiled_in_place, tree_map_only
+from fastreg.torch_internals import (
+    COMPILED_CHILD,
+    forget_compiled_call,
+    is_compiled_in_place,
+    parameter_table,
+    set_parameter_table,
+    tree_map_only,
+)
 from fastreg.training.random_state import forked_random_state
 from fastreg.training.wrappers import unwrapped
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def _is_compile_wrapper(module: Module) -> bool:
@@ -37,12 +49,15 @@ def sandbox(model: Module) -> Iterator[None]:
         raise ValueError("the model has lazy layers, which running it would initialise: call it once first")
     values = [tensor.data for tensor in tensors]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    generator_copy = functools.cache(copy.deepcopy)  # layers may share one
     try:
         for tensor, value in zip(tensors, values, strict=True):
             tensor.data = value.clone()
         for module, _, attributes in modules:
             state = vars(module)
             state.update({k: copy.copy(v) for k, v in attributes.items() if type(v) in (dict, OrderedDict, list)})
+            state.update({k: generator_copy(v) for k, v in attributes.items() if type(v) in _GENERATORS})
+            set_parameter_table(module, copy.copy(parameter_table(module)))  # weight noise gives it another class
             forget_compiled_call(module)
             if _is_compile_wrapper(module):
                 state["forward"] = unwrapped(module).__call__
@@ -63,7 +78,7 @@ def call_on_copies(function: Callable[..., Any], args: tuple, kwargs: dict[str, 
     return function(*args, **kwargs)
 
 
-def compile_apart(model: Module, backend: Callable[..., Any]) -> Callable[..., Any]:
+def compile_apart(model: Module, backend: Callable[..., Any] | str) -> Callable[..., Any]:
     """Compile under a new code object. Dynamo limits the compilations of each, and the model's own stay unused."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,11 @@
 """Times rival steps in turns, so that a change in the machine's speed affects them all alike."""
 
+import itertools
+import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the wait for a GPU
 _TURN_SECONDS, _TURN_SAMPLES = 2e-2, 5  # a turn lasts for both of these,
 _TURN_LIMIT = 0.2  # or else for this many seconds
 _FEWEST_ROUNDS = 3
+ROUNDS_FOR_INTERVAL = 6  # the least and the greatest of six enclose the median with probability 97%
+_TIE = 1.02  # where tensors happen to lie in memory can make this much difference for a whole run
 
 
 def finish(device: torch.device) -> None:
@@ -33,9 +37,10 @@ def _sample(run: Run, calls: int, device: torch.device) -> float:
     return (perf_counter() - start) / calls
 
 
-def _turn(run: Run, device: torch.device, limit: float) -> list[float]:
-    # Untimed: the last turn has emptied the caches, and a virtual machine may have taken back the free pages.
-    run()
+def _turn(run: Run, device: torch.device, limit: float, slow: float) -> list[float]:
+    # A warm-up: the last turn has emptied the caches, and a virtual machine may have taken back the free pages.
+    if (first := _sample(run, 1, device)) >= slow:
+        return [first]
     samples: list[float] = []
     start, calls = perf_counter(), 1
     while True:
@@ -45,17 +50,49 @@ def _turn(run: Run, device: torch.device, limit: float) -> list[float]:
             return samples
 
 
+def rounds(
+    runs: Mapping[str, Run], device: torch.device, seconds: float, fewest: int, slow: float = math.inf
+) -> Iterator[dict[str, list[float]]]:
+    """Each run's seconds per call in one turn, round after round. A call of `slow` seconds is a turn by itself."""
+    order, deadline = list(runs), perf_counter() + seconds
+    for done in itertools.count():
+        if done >= fewest and perf_counter() >= deadline:
+            return
+        yield {name: _turn(runs[name], device, min(seconds, _TURN_LIMIT), slow) for name in order}
+        order.append(order.pop(0))
+
+
 def time_interleaved(runs: Mapping[str, Run], device: torch.device, seconds: float = 0.5) -> dict[str, float]:
     """Each run's median seconds per call, over `seconds` in all and at least three rounds."""
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    order = list(runs)
-    deadline, rounds = perf_counter() + seconds, 0
-    while rounds < _FEWEST_ROUNDS or perf_counter() < deadline:
-        for name in order:
-            samples[name] += _turn(runs[name], device, min(seconds, _TURN_LIMIT))
-        order.append(order.pop(0))
-        rounds += 1
-    return {name: statistics.median(taken) for name, taken in samples.items()}
+    turns = list(rounds(runs, device, seconds, _FEWEST_ROUNDS))
+    return {name: statistics.median(sample for turn in turns for sample in turn[name]) for name in runs}
+
+
+class Speedup(NamedTuple):
+    """A ratio of median times, with a 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, old: Sequence[float], new: Sequence[float]) -> "Speedup":
+        """From the times in each round. The interval is the sign test's, which assumes nothing of their distribution.
+
+        Each round's ratio lies below the true median with probability 1/2, so the number that do is binomial.
+        """
+        ratios = sorted(a / b for a, b in zip(old, new, strict=True))
+        n, ratio = len(ratios), statistics.median(old) / statistics.median(new)
+        tails = itertools.accumulate(math.comb(n, below) / 2**n for below in range(n))
+        outside = max(next(count for count, tail in enumerate(tails) if tail > 0.025) - 1, 0)
+        return cls(ratio, min(ratios[outside], ratio), max(ratios[-1 - outside], ratio))
+
+    @property
+    def outcome(self) -> str:
+        return "faster" if self.low > _TIE else "slower" if self.high < 1 / _TIE else "a tie"
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f}x ({self.low:.2f} to {self.high:.2f}): {self.outcome}"
 
 
 def saved_bytes(run: Run) -> int:

@@ -166,8 +166,8 @@ class _NoiseHooks:
 class _Guarded(dict):
     """A layer's table of parameters, which raises where a weight would be trained without its noise.
 
-    Noisy copies hide the table during a call, so it sees only the reads that happen outside one. Pickled models refer to
-    this class by name.
+    Noisy copies hide the table during a call, so it sees only the reads that happen outside one. Pickled models refer
+    to this class by name.
     """
 
     def __init__(self, layer: Module | None = None) -> None:

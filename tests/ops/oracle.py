@@ -5,6 +5,7 @@ import torch
 from fastreg.ops.chain import NormState, reference, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.layout import memory_format
+from fastreg.tools.masks import borrowed_noise
 from tests.support import assert_matches
 
 SEED = 7
@@ -25,18 +26,9 @@ def exact(tensor):
 
 
 def unfused_noise(like):
-    """The standalone kernel's perturbation for this layout, as a function y -> y * factor + term."""
-
-    def apply(y, kind, amount):
-        def of(value):
-            torch.manual_seed(SEED)
-            return perturb(
-                torch.full_like(like, value, dtype=torch.float64, memory_format=memory_format(like)), kind, amount
-            )
-
-        return y * (of(1) - of(0)) + of(0)
-
-    return apply
+    """The standalone kernel's perturbation for this layout."""
+    like = torch.empty_like(like, dtype=torch.float64, memory_format=memory_format(like))
+    return lambda y, kind, amount: borrowed_noise(lambda x: perturb(x, kind, amount), like, SEED)(y)
 
 
 def on_kept_positions(chain, x, state, mask):
