@@ -136,9 +136,9 @@ class Step:
             vars(self).update(before)
 
     @contextlib.contextmanager
-    def with_rounding_errors(self, eps: float) -> Iterator[None]:
+    def with_rounding_errors(self, eps: float, seed: int = 0) -> Iterator[None]:
         """Inside, each weight is off by up to two epsilons."""
-        generator = torch.Generator().manual_seed(0)  # torch's own has to give the same masks again
+        generator = torch.Generator().manual_seed(seed)  # torch's own has to give the same masks again
         with sandbox(self.model), contextlib.ExitStack() as undo:
             undo.callback(torch.clear_autocast_cache)  # it holds copies of the weights
             torch.clear_autocast_cache()
@@ -182,6 +182,23 @@ class Verdict(NamedTuple):
     sentence: str
 
 
+def _is_a_flip(step: Step, forward: Forward, ours: Results, exact: Results, eps: float) -> bool:
+    """Whether our gradients are off because rounding flipped a ReLU or a maximum, which changes some of them wholly.
+
+    Such an error is small, or else comes and goes with the weights' last digits. And float64 does not have it.
+    """
+
+    def moved(seed: int) -> float:
+        with step.with_rounding_errors(eps, seed):
+            return distances(step.on_fastreg(forward), ours)["gradients"]
+
+    error = distances(ours, exact)["gradients"]
+    if not (error <= eps**0.25 or any(error <= _FLOAT64_MARGIN * moved(seed) for seed in range(6))):
+        return False
+    with step.in_float64():
+        return not _beyond_rounding(distances(step.on_fastreg(forward), exact), torch.float64)
+
+
 def _by_float64(step: Step, forward: Forward, ours: Results, stock: Results, differing: list[str]) -> Verdict | None:
     """Ask float64 which side is closer. None if the model does not compute the same thing in float64."""
     dtype = _coarsest_dtype(stock)
@@ -193,21 +210,17 @@ def _by_float64(step: Step, forward: Forward, ours: Results, stock: Results, dif
     except (RuntimeError, TypeError):  # the model's code fixes a dtype, or its device has no float64
         return None
     our_error, stock_error = distances(ours, exact), distances(stock, exact)
-    # Under one seed, torch.rand and its kin draw other numbers in float64.
-    if "outputs" in _beyond_rounding(stock_error, dtype) or not all(map(math.isfinite, stock_error.values())):
+    # If neither side is near, float64 may have drawn other numbers, as torch.rand does under the same seed.
+    neither_is_near = all("outputs" in _beyond_rounding(error, dtype) for error in (our_error, stock_error))
+    if neither_is_near or not all(map(math.isfinite, stock_error.values())):
         return None
     worse = [what for what in differing if not our_error[what] <= _FLOAT64_MARGIN * stock_error[what]]
     what = (worse or differing)[0]
     errors = f"fastreg's {what} are {our_error[what]:.1e} from float64, and torch's {stock_error[what]:.1e}."
     if not worse:
         return Verdict(True, f"The results agree as closely as this model allows: {errors}")
-    # Rounding may flip a ReLU or a maximum on either side, which changes a few gradients wholly. In float64 it is rare.
-    if worse == ["gradients"] and our_error[what] <= torch.finfo(dtype).eps ** 0.25:
-        with step.in_float64():
-            if not _beyond_rounding(distances(step.on_fastreg(forward), exact), torch.float64):
-                return Verdict(
-                    True, f"The results agree in float64, so rounding has flipped a ReLU or the like: {errors}"
-                )
+    if worse == ["gradients"] and _is_a_flip(step, forward, ours, exact, torch.finfo(dtype).eps):
+        return Verdict(True, f"The results agree in float64, so rounding has flipped a ReLU or the like: {errors}")
     return Verdict(False, f"The {' and '.join(worse)} DISAGREE: {errors}")
 
 

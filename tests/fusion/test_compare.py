@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastreg
 from fastreg.fusion import compile as compiling
+from fastreg.pipeline import data
 from fastreg.tools import agreement, compare, timing
 from fastreg.tools.timing import Speedup
 from tests.fusion.support import maps, scramble
@@ -144,12 +145,20 @@ in_float32 = pytest.mark.parametrize("default_dtype", [torch.float32], indirect=
 
 
 @in_float32
+def test_real_images_on_which_stocks_batch_norm_loses_digits():
+    model = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.Conv2d(32, 4, 3))
+    images = data.load("sample").train[0][:128] / 255
+    step = agreement.Step(model.to(memory_format=torch.channels_last), (images,), {})
+    assert agreement.judge(step, model, step.on_fastreg(model), step.on_torch(model)).agrees
+
+
+@in_float32
 def test_float64_shows_that_stock_is_the_one_that_is_off(monkeypatch):
     real = agreement.Step.on_torch
 
-    def on_torch(step, forward):  # as if rounding had flipped one of its ReLUs
+    def on_torch(step, forward):  # as if it had lost digits in float32
         results = real(step, forward)
-        return results | {"gradients": [g if g.dtype == torch.float64 else 1.03 * g for g in results["gradients"]]}
+        return {what: [t if t.dtype == torch.float64 else 1.03 * t for t in results[what]] for what in results}
 
     monkeypatch.setattr(agreement.Step, "on_torch", on_torch)
     model = fastreg.weight_noise(Block(), 0.01)
