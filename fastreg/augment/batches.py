@@ -1,4 +1,4 @@
-"""Checks what ImageAugment is called with, and brings images and masks into the form that its passes take."""
+"""Checks what ImageAugment is called with, brings it into the form that the passes take, and undoes that."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastreg.augment import checks
+from fastreg.augment import checks, targets
 from fastreg.ops.augment.image import IMAGE_DTYPES, MASK_DTYPES
+from fastreg.ops.augment.points import Points
 
-_LABEL_DTYPES = (*MASK_DTYPES, torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64)
+_MASK_DTYPES = (*MASK_DTYPES, torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64, *IMAGE_DTYPES)
 _STORED_AS = {dtype.itemsize: dtype for dtype in MASK_DTYPES}
 
 
@@ -18,7 +19,14 @@ class Batch(NamedTuple):
 
     x: Any
     indices: Tensor | None = None
-    masks: Any = None
+    masks: Any = None  # integers that take the nearest value, or floats that are interpolated
+    mask_fill: float = 0  # as it is in those masks
+    points: tuple[Points, ...] = ()  # the boxes, then the keypoints, of those that were given
+
+    @property
+    def first(self) -> Tensor:
+        """The tensor that tells the dtype and the device."""
+        return self.x[0] if isinstance(self.x, list) else self.x
 
     @property
     def length(self) -> int:
@@ -27,7 +35,16 @@ class Batch(NamedTuple):
         return (self.x if self.indices is None else self.indices).shape[0]
 
 
-def _are_alike(name: str, positions: list[int], items: list[Tensor]) -> None:
+class Given(NamedTuple):
+    """What the results take their form from."""
+
+    images: Tensor  # the batch, or one image
+    masks: Tensor | None  # likewise
+    masks_have_channels: bool = False
+    points: tuple[list[Tensor], ...] = ()
+
+
+def are_alike(name: str, positions: Sequence[int], items: list[Tensor]) -> None:
     kinds = [(item.shape[0], item.dtype, item.device) for item in items]
     for position, kind in zip(positions, kinds, strict=True):
         if kind != kinds[0]:
@@ -36,7 +53,7 @@ def _are_alike(name: str, positions: list[int], items: list[Tensor]) -> None:
 
 
 def _image(images: Sequence[Any], position: int, data_format: str) -> Tensor:
-    image = images[position]
+    image = targets.plain(images[position])
     if not isinstance(image, Tensor) or image.dtype not in IMAGE_DTYPES:
         found = image.dtype if isinstance(image, Tensor) else type(image).__name__
         raise TypeError(f"images[{position}] has to be a uint8 or floating-point tensor, but got {found}")
@@ -49,69 +66,132 @@ def _image(images: Sequence[Any], position: int, data_format: str) -> Tensor:
     return image
 
 
-def _mask(name: str, mask: Any, image: Tensor, data_format: str) -> Tensor:
-    """A mask, or a batch of them, with its channels where the image's are."""
-    if not isinstance(mask, Tensor) or mask.dtype not in _LABEL_DTYPES:
+def checked_mask(name: str, mask: Any, image: Tensor, data_format: str = "channels_first", axes: int = 2) -> Tensor:
+    """A mask, or a batch of them, with its channels where the image's are. The image has this many spatial axes."""
+    if not isinstance(mask, Tensor) or mask.dtype not in _MASK_DTYPES:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"{name} has to be a tensor of integers or booleans, but got {found}")
-    shape = list(mask.shape)
+        raise TypeError(f"{name} has to be a tensor of integers, booleans or floats, but got {found}")
+    shape, wanted = list(mask.shape), [*image.shape[: -axes - 1], *image.shape[-axes:]]
     if mask.dim() == image.dim() - 1:
-        mask = mask.unsqueeze(-3)
+        mask = mask.unsqueeze(-axes - 1)
     elif mask.dim() == image.dim() and data_format == "channels_last":
-        mask = mask.movedim(-1, -3)
-    if mask.dim() != image.dim() or mask.shape[:-3] != image.shape[:-3] or mask.shape[-2:] != image.shape[-2:]:
-        wanted = [*image.shape[:-3], *image.shape[-2:]]
+        mask = mask.movedim(-1, -axes - 1)
+    if (
+        mask.dim() != image.dim()
+        or [*mask.shape[: -axes - 1], *mask.shape[-axes:]] != wanted
+        or not mask.shape[-axes - 1]
+    ):
         raise ValueError(f"{name} has to have shape {wanted}, with or without channels, but has {shape}")
     if mask.device != image.device:
         raise ValueError(f"{name} is on {mask.device}, but the images are on {image.device}")
-    checks.image_shape(mask.shape[-3], mask.shape[-2], mask.shape[-1], name)
+    if axes == 2:
+        checks.image_shape(mask.shape[-3], mask.shape[-2], mask.shape[-1], name)
     return mask
 
 
-def _stored(mask: Tensor) -> Tensor:
-    """The same bits, in a dtype that the kernels and all of torch's ops take."""
+def stored(mask: Tensor) -> Tensor:
+    """The same bits, in an integer dtype that the kernels and all of torch's ops take."""
     return mask if mask.dtype in MASK_DTYPES else mask.view(_STORED_AS[mask.dtype.itemsize])
 
 
-def stored_label(label: int, dtype: torch.dtype) -> int:
-    """The label as it is in `_stored` masks of this dtype."""
-    lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    if not lowest <= label <= highest:
+def stored_label(label: float, dtype: torch.dtype) -> int:
+    """The label as it is in `stored` masks of this dtype."""
+    if dtype.is_floating_point:
+        fits = abs(label) <= torch.finfo(dtype).max
+    else:
+        lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        fits = lowest <= label <= highest and label == int(label)
+    if not fits:
         raise ValueError(f"mask_fill is {label}, which masks of {dtype} cannot hold")
+    if dtype.is_floating_point and label:
+        return int(stored(torch.tensor(label, dtype=dtype, device="cpu")))
     least = torch.iinfo(_STORED_AS[dtype.itemsize]).min
-    return (label - least) % 256**dtype.itemsize + least
+    return (int(label) - least) % 256**dtype.itemsize + least
 
 
-def _listed(options: Any, images: Sequence[Any], indices: Any, masks: Any) -> tuple[Batch, Tensor | None]:
-    if not images:
-        raise ValueError("images is an empty list")
-    if masks is not None and not (isinstance(masks, (list, tuple)) and len(masks) == len(images)):
-        raise ValueError(f"masks has to be a list of {len(images)}, as images is")
-    chosen = list(range(len(images))) if indices is None else checks.positions("indices", indices, len(images)).tolist()
-    positions = chosen or [0]  # the first tells the channels and dtypes of an empty result
-    x, labels = [_image(images, i, options.data_format) for i in positions], None
-    _are_alike("images", positions, x)
-    if masks is not None:
-        labels = [_mask(f"masks[{i}]", masks[i], x[k], options.data_format) for k, i in enumerate(positions)]
-        _are_alike("masks", positions, labels)
-        labels = [_stored(mask) for mask in labels]
-    example = None if masks is None else masks[positions[0]][None]
-    if chosen and options.output_size is not None:
-        return Batch(x, None, labels), example
-    if any(image.shape != x[0].shape for image in x):
+def _takes_nearest(mask: Tensor) -> bool:
+    return not mask.is_floating_point() or targets.is_tv(mask, "Mask")
+
+
+def _mask_fill(fill: float, mask: Tensor) -> float:
+    label = stored_label(fill, mask.dtype)
+    return label if _takes_nearest(mask) else fill
+
+
+def _batched(options: Any, images: Any, indices: Tensor | None, masks: Any) -> tuple[Batch, Given]:
+    x = checks.channels_first(targets.plain(images), options.data_format)
+    chosen = None if indices is None else checks.positions("indices", indices, x.shape[0])
+    batch = Batch(x, None if chosen is None else chosen.to(x.device))
+    if masks is None:
+        return batch, Given(images, None)
+    labels = checked_mask("masks", targets.plain(masks), x, options.data_format)
+    labels, fill = stored(labels) if _takes_nearest(masks) else labels, _mask_fill(options.mask_fill, masks)
+    return batch._replace(masks=labels, mask_fill=fill), Given(images, masks, masks.dim() == 4)
+
+
+def _listed(options: Any, images: Sequence[Any], positions: list[int], masks: Any) -> tuple[Batch, Given]:
+    x = [_image(images, i, options.data_format) for i in positions]
+    are_alike("images", positions, x)
+    if masks is None:
+        return Batch(x), Given(images[positions[0]], None)
+    labels = [
+        checked_mask(f"masks[{i}]", targets.plain(masks[i]), x[k], options.data_format) for k, i in enumerate(positions)
+    ]
+    are_alike("masks", positions, labels)
+    first = masks[positions[0]]
+    labels = [stored(mask) for mask in labels] if _takes_nearest(first) else labels
+    return Batch(x, None, labels, _mask_fill(options.mask_fill, first)), Given(
+        images[positions[0]], first, first.dim() == 3
+    )
+
+
+def _stacked(batch: Batch, count: int) -> Batch:
+    if any(image.shape != batch.x[0].shape for image in batch.x):
         raise ValueError("images whose sizes differ need an output_size")
-    return Batch(torch.stack(x)[: len(chosen)], None, labels and torch.stack(labels)[: len(chosen)]), example
+    return batch._replace(x=torch.stack(batch.x)[:count], masks=batch.masks and torch.stack(batch.masks)[:count])
 
 
-def checked(options: Any, images: Any, indices: Any = None, masks: Any = None) -> tuple[Batch, Tensor | None]:
-    """The batch, and one of masks with the given rank and dtype."""
-    if isinstance(images, (list, tuple)):
-        return _listed(options, images, indices, masks)
-    x = checks.channels_first(images, options.data_format)
-    chosen = None if indices is None else checks.positions("indices", indices, x.shape[0]).to(x.device)
-    return Batch(x, chosen, None if masks is None else _stored(_mask("masks", masks, x, options.data_format))), masks
+def _require_list(name: str, values: Any, count: int) -> None:
+    if values is not None and not (isinstance(values, (list, tuple)) and len(values) == count):
+        raise ValueError(f"{name} has to be a list of {count}, with a tensor for each image")
 
 
-def masks_as_given(masks: Tensor, example: Tensor, data_format: str) -> Tensor:
-    masks = masks if masks.dtype == example.dtype else masks.view(example.dtype)
-    return masks.squeeze(1) if example.dim() == 3 else checks.as_given(masks, data_format)
+def _chosen(indices: Any, count: int) -> list[int]:
+    return list(range(count)) if indices is None else checks.positions("indices", indices, count).tolist()
+
+
+def checked(
+    options: Any, images: Any, indices: Any = None, masks: Any = None, boxes: Any = None, keypoints: Any = None
+) -> tuple[Batch, Given]:
+    if not isinstance(images, (list, tuple)):
+        batch, given = _batched(options, images, indices, masks)
+    elif not images:
+        raise ValueError("images is an empty list")
+    else:
+        _require_list("masks", masks, len(images))
+        chosen = _chosen(indices, len(images))
+        batch, given = _listed(options, images, chosen or [0], masks)  # the first tells the form of an empty result
+        if not chosen or options.output_size is None:
+            batch = _stacked(batch, len(chosen))
+    for name, items in (("boxes", boxes), ("keypoints", keypoints)):
+        if items is not None:
+            _require_list(name, items, len(images))
+            chosen = _chosen(indices, len(images))
+            sizes = [x.shape[1:] for x in batch.x] if isinstance(batch.x, list) else [batch.x.shape[2:]] * len(chosen)
+            batch = batch._replace(
+                points=(*batch.points, targets.joined(name, items, chosen, sizes, batch.first.device))
+            )
+            given = given._replace(points=(*given.points, [items[i] for i in chosen]))
+    return batch, given
+
+
+def as_given(batch: Batch, given: Given, data_format: str) -> Any:
+    """The images, or a tuple of them and whatever was given with them."""
+    results: list[Any] = [targets.wrapped(checks.as_given(batch.x, data_format), given.images)]
+    if given.masks is not None:
+        masks = batch.masks if batch.masks.dtype == given.masks.dtype else batch.masks.view(given.masks.dtype)
+        masks = checks.as_given(masks, data_format) if given.masks_have_channels else masks.squeeze(1)
+        results.append(targets.wrapped(masks, given.masks))
+    for points, items in zip(batch.points, given.points, strict=True):
+        results.append(targets.separated(points, items, batch.x.shape[2:]))
+    return tuple(results) if len(results) > 1 else results[0]

@@ -96,12 +96,34 @@ def _shift(name: str, value: Any) -> Any:
     return number(0, MAX_SIDE, whole=isinstance(value, int))(name, value)
 
 
-def _zoom(name: str, value: Any) -> Any:
-    return (_factors if isinstance(_plain(value), (tuple, list)) else probability)(name, value)
+def _number_or_interval(single: Check, bound: Check) -> Check:
+    return lambda name, value: (_interval(bound) if isinstance(_plain(value), (tuple, list)) else single)(name, value)
 
 
-def _hue(name: str, value: Any) -> Any:
-    return (_interval(number(-0.5, 0.5)) if isinstance(_plain(value), (tuple, list)) else number(0, 0.5))(name, value)
+def _triple(item: Check, or_one: bool = True) -> Check:
+    def check(name: str, value: Any) -> tuple:
+        value = _plain(value)
+        values = value if isinstance(value, (tuple, list)) else [value] * 3 * or_one
+        if len(values) != 3:
+            raise ValueError(f"{name} has to have three values (depth, height, width), but got {value!r}")
+        return tuple(item(name, each) for each in values)
+
+    return check
+
+
+def _axes(name: str, value: Any) -> tuple:
+    value = _plain(value)
+    axes = value if isinstance(value, (tuple, list)) else [value]
+    return tuple(sorted({number(0, 2, whole=True)(name, axis) for axis in axes}))
+
+
+def _elastic(name: str, value: Any) -> tuple:
+    deviation, smoothness = _pair(number(0, MAX_SIDE), name, _plain(value), "deviation, smoothness")
+    return deviation, number(1, MAX_SIDE)(f"{name}'s smoothness", smoothness)
+
+
+def _mask_fill(name: str, value: Any) -> float:
+    return (number(-(2**63), 2**63, whole=True) if isinstance(_plain(value), int) else number())(name, value)
 
 
 def _function(name: str, value: Any) -> Any:
@@ -120,7 +142,7 @@ OPTIONS: dict[str, Check] = {
     "width_shift_range": _shift,
     "height_shift_range": _shift,
     "shear_range": number(0, 360),
-    "zoom_range": _zoom,
+    "zoom_range": _number_or_interval(probability, number(0, MAX_SIDE)),
     "horizontal_flip": _flag,
     "vertical_flip": _flag,
     "fill_mode": _one_of(*FILL_MODES),
@@ -140,7 +162,7 @@ OPTIONS: dict[str, Check] = {
     "brightness_range": _optional(_factors),
     "contrast_range": _optional(_factors),
     "saturation_range": _optional(_factors),
-    "hue_range": _hue,
+    "hue_range": _number_or_interval(number(0, 0.5), number(-0.5, 0.5)),
     "grayscale_p": probability,
     "channel_filter_p": probability,
     "value_range": _optional(_interval(number())),
@@ -159,10 +181,29 @@ OPTIONS: dict[str, Check] = {
     "erase_ratio": _interval(number(1 / MAX_SIDE, MAX_SIDE)),
     "erase_value": number(),
     "noise_std": number(0),
-    "mask_fill": number(-(2**63), 2**63, whole=True),
+    "mask_fill": _mask_fill,
     "data_format": data_format,
     "dtype": _optional(_one_of(*FLOATS)),
 }
+
+_SHARED = "zoom_range fill_mode cval mask_fill rescale mean std brightness_range contrast_range dtype"
+_STEPS = "rotation zoom elastic noise blur brightness contrast low_resolution inverted_gamma gamma channel"
+VOLUME_OPTIONS: dict[str, Check] = {
+    **{name: OPTIONS[name] for name in _SHARED.split()},
+    **{f"{step}_p": probability for step in _STEPS.split()},
+    "output_size": _optional(_triple(number(1, MAX_SIDE, whole=True))),
+    "spacing": _triple(number(1e-9, 1e9), or_one=False),
+    "rotation_range": _triple(number(0, 360)),
+    "zoom_axes": _axes,
+    "isotropic_zoom": _flag,
+    "elastic": _optional(_elastic),
+    "flip_axes": _axes,
+    "noise_std": _number_or_interval(number(0), number(0)),
+    "blur_range": _optional(_interval(number(0, 100))),
+    "low_resolution_range": _optional(_interval(number(0.01, 1))),
+    "gamma_range": _optional(_interval(number(0.01, 100))),
+}
+voxel = _triple(number(0, MAX_SIDE, whole=True), or_one=False)
 
 
 def channels_first(images: Tensor, data_format: str) -> Tensor:
@@ -191,13 +232,19 @@ def image_shape(channels: int, height: int, width: int, name: str = "an image") 
         )
 
 
+def per_channel(options: Any, name: str, channels: int) -> tuple[float, ...] | None:
+    """The option with a value for each channel."""
+    values = getattr(options, name)
+    if values is not None and len(values) not in (1, channels):
+        raise ValueError(f"{name} has {len(values)} values, but the images have {channels} channels")
+    return values and values * (channels // len(values))
+
+
 def uint8_units(options: Any) -> None:
     """Refuse a `mean` and `std` that were taken from pixels on another scale than uint8 images have at that step."""
-    if options.preprocessing_function or options.samplewise_center or options.samplewise_std_normalization:
-        return
     mean, rescale = options.mean or (), options.rescale
     given = (*mean, *(options.std or ()))
-    if not rescale and max(given) <= 1 and any(0 < value < 1 for value in given):
+    if not rescale and max(given, default=0) <= 1 and any(0 < value < 1 for value in given):
         raise ValueError(
             "mean and std are for pixels from 0 to 1, but the images are uint8: "
             "pass rescale=1 / 255, or rescale=1 if you do mean these values"

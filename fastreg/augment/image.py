@@ -1,14 +1,15 @@
 """ImageAugment: Keras's ImageDataGenerator transforms, and more, as one module over a batch."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from fastreg.augment import batches, checks, statistics
 from fastreg.augment.batches import Batch
+from fastreg.augment.options import WithOptions
+from fastreg.augment.passes import run_pass
 from fastreg.augment.stages import Images, Stages, box, fixed_stage, plan_stages
 from fastreg.ops import augment as ops
 from fastreg.ops import route
@@ -26,7 +27,7 @@ _FIT_BATCH_VALUES = 2**22
 _CACHED_SHAPES = 256
 
 
-class ImageAugment(torch.nn.Module):
+class ImageAugment(WithOptions):
     """Transforms each image of a uint8 or float batch with random parameters of its own.
 
     The options are listed in the order of their steps; those that Keras's ImageDataGenerator has keep its names and
@@ -38,10 +39,7 @@ class ImageAugment(torch.nn.Module):
     fitted_std: Tensor | None
     fitted_whitening: Tensor | None
     _stages: dict[tuple, Stages]
-
-    if TYPE_CHECKING:  # the options
-
-        def __getattr__(self, name: str) -> Any: ...
+    _checks = checks.OPTIONS
 
     def __init__(
         self,
@@ -89,28 +87,21 @@ class ImageAugment(torch.nn.Module):
         erase_ratio: Interval = (0.3, 3.3),
         erase_value: float = 0,
         noise_std: float = 0,
-        mask_fill: int = 0,
+        mask_fill: float = 0,
         data_format: str = "channels_first",
         dtype: torch.dtype | None = None,
     ) -> None:
-        arguments = locals()
-        super().__init__()
-        for name in checks.OPTIONS:
-            setattr(self, name, arguments[name])
+        super().__init__(locals())
         for name in _FITTED:
             self.register_buffer(name, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in checks.OPTIONS:
-            value = checks.OPTIONS[name](name, value)
-            self._stages = {}
         super().__setattr__(name, value)
+        if name in self._checks:
+            self._stages = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_stages": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**_defaults(), **state})  # a pickle lacks the options that came after it
 
     def forward(
         self,
@@ -118,33 +109,42 @@ class ImageAugment(torch.nn.Module):
         indices: Tensor | Sequence[int] | None = None,
         *,
         masks: Tensor | Sequence[Tensor] | None = None,
+        boxes: Sequence[Tensor] | None = None,
+        keypoints: Sequence[Tensor] | None = None,
     ) -> Any:
         """Augment `images`, or `images[indices]` without first copying them out. The result is a new tensor.
 
-        `images` is a batch, or a list whose sizes may differ. With integer `masks` of the same kind, the result is the
-        pair (images, masks), and each mask has its image's geometry.
+        `images` is a batch, or a list whose sizes may differ, and `masks` is the same. `boxes` and `keypoints` are
+        lists with an [n, 4] or [n, 2] tensor for each image. Those that are given follow their image's geometry, and
+        come after the images in the result.
         """
-        batch, example = batches.checked(self, images, indices, masks)
-        label = 0 if example is None else batches.stored_label(self.mask_fill, example.dtype)
+        batch, given = batches.checked(self, images, indices, masks, boxes, keypoints)
         like = Images.like(batch.x)
         stages = self._planned(like)
-        y, _, followed = self._transform(stages, batch, self.training, label, *self._normalisation(stages, like))
-        if self.zca_whitening:
-            y = self._whiten(y, stages)
+        batch = self._transform(stages, batch, self.training, *self._normalisation(stages, like))
+        y = self._whiten(batch.x, stages) if self.zca_whitening else batch.x
         if self.training and self.noise_std:
             y = perturb(y, "gaussian_noise", self.noise_std, inplace=True)
-        y = checks.as_given(y, self.data_format)
-        return y if example is None else (y, batches.masks_as_given(followed, example, self.data_format))
+        return batches.as_given(batch._replace(x=y), given, self.data_format)
 
-    def apply_transform(self, images: Tensor, transform_parameters: Mapping[str, Any]) -> Tensor:
+    def apply_transform(
+        self,
+        images: Tensor,
+        transform_parameters: Mapping[str, Any],
+        *,
+        masks: Tensor | None = None,
+        boxes: Sequence[Tensor] | None = None,
+        keypoints: Sequence[Tensor] | None = None,
+    ) -> Any:
         """Transform every image by the same given values, as Keras's method of this name does one image.
 
         The keys are theta, tx, ty, shear, zx, zy, flip_horizontal, flip_vertical, channel_shift_intensity, brightness,
         contrast, saturation and hue. tx and zx act along the width. Nothing is cropped, resized or normalised.
         """
-        x = checks.channels_first(images, self.data_format)
-        y, _ = ops.augment(fixed_stage(self, Images.like(x), transform_parameters), ops.Images(x))
-        return checks.as_given(y, self.data_format)
+        like = Images.like(checks.channels_first(images, self.data_format))
+        batch, given = batches.checked(self, images, None, masks, boxes, keypoints)
+        batch = run_pass(fixed_stage(self, like, transform_parameters), batch, ops.Images(batch.x))
+        return batches.as_given(batch, given, self.data_format)
 
     @torch.no_grad()
     def fit(self, images: Tensor | Sequence[Tensor], augment: bool = False, rounds: int = 1) -> Self:
@@ -166,10 +166,6 @@ class ImageAugment(torch.nn.Module):
             setattr(self, name, None if value is None else value.to(stages.main.dtype))
         return self
 
-    def extra_repr(self) -> str:
-        options = ((name, getattr(self, name), default) for name, default in _defaults().items())
-        return ", ".join(f"{name}={value!r}" for name, value, default in options if value != default)
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         for name in _FITTED:  # a module that was never fitted has no buffers to load into
             if prefix + name in state_dict and getattr(self, name) is None:
@@ -178,7 +174,7 @@ class ImageAugment(torch.nn.Module):
 
     def _planned(self, like: Images) -> Stages:
         if route.intercepted():  # tensors that are made while tracing must not be kept
-            return plan_stages(self, like, self.training)
+            return plan_stages(self._fixed_options(), like, self.training)
         stages = self._stages.get((like, self.training))
         if stages is None:
             with torch.inference_mode(False):
@@ -220,7 +216,7 @@ class ImageAugment(torch.nn.Module):
         return boxes
 
     def _pass(
-        self, stage: ops.Stage, stages: Stages, batch: Batch, training: bool, label: int, mean: Any, std: Any
+        self, stage: ops.Stage, stages: Stages, batch: Batch, training: bool, mean: Any = None, std: Any = None
     ) -> Batch:
         boxes = operations = None
         if stage.plan.steps & RESIZE:
@@ -229,19 +225,13 @@ class ImageAugment(torch.nn.Module):
             assert stages.operations is not None
             count = self.policy_ops if self.policy == "rand" else 1
             operations = ops.draw_rows(kept_for_replay(stages.operations), batch.length, count)
-        stage = stage._replace(mask_fill=label) if label else stage
-        listed = isinstance(batch.x, list)
-        seed = draw_seed((batch.x[0] if listed else batch.x).device) if stage.random else None
-        tensors = ops.Images(batch.x, batch.indices, mean, std, boxes, operations, batch.masks, seed)
-        y, masks = ops.augment_list(stage, tensors) if listed else ops.augment(stage, tensors)
-        return Batch(y, None, masks)
+        seed = draw_seed(batch.first.device) if stage.random else None
+        return run_pass(stage, batch, ops.Images(batch.x, batch.indices, mean, std, boxes, operations, None, seed))
 
-    def _transform(
-        self, stages: Stages, batch: Batch, training: bool, label: int = 0, mean: Any = None, std: Any = None
-    ) -> Batch:
+    def _transform(self, stages: Stages, batch: Batch, training: bool, mean: Any = None, std: Any = None) -> Batch:
         for stage in (stages.first, stages.before_function):
             if stage is not None:
-                batch = self._pass(stage, stages, batch, training, label, None, None)
+                batch = self._pass(stage, stages, batch, training)
         if stages.before_function is not None:
             given = checks.as_given(batch.x, self.data_format)
             for position in range(len(given)):
@@ -251,7 +241,7 @@ class ImageAugment(torch.nn.Module):
                     shape = list(given.shape[1:])
                     raise ValueError(f"preprocessing_function has to return a tensor of shape {shape}, but gave {got}")
                 given[position] = result
-        return self._pass(stages.main, stages, batch, training, label, mean, std)
+        return self._pass(stages.main, stages, batch, training, mean, std)
 
     def _whiten(self, x: Tensor, stages: Stages) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -259,7 +249,3 @@ class ImageAugment(torch.nn.Module):
         if stages.after_whitening is not None:
             y, _ = ops.augment(stages.after_whitening, ops.Images(y))
         return y.to(stages.dtype).contiguous(memory_format=memory_format(x))
-
-
-def _defaults() -> dict[str, Any]:
-    return {name: option.default for name, option in inspect.signature(ImageAugment).parameters.items()}

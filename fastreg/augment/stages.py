@@ -202,16 +202,15 @@ def _stage(options: Any, x: Images, steps: _Steps, sizes: tuple[Size, Size, Size
 
 
 def _per_channel(options: Any, name: str, x: Images) -> Tensor | None:
-    values, channels = getattr(options, name), x.channels
+    values = checks.per_channel(options, name, x.channels)
     if values is None:
         return None
     if options.featurewise_center or options.featurewise_std_normalization or options.zca_whitening:
         raise ValueError(f"{name} cannot be given together with the featurewise options or zca_whitening")
-    if len(values) not in (1, channels):
-        raise ValueError(f"{name} has {len(values)} values, but the images have {channels} channels")
-    if x.dtype == torch.uint8:
+    rescaled = options.preprocessing_function or options.samplewise_center or options.samplewise_std_normalization
+    if x.dtype == torch.uint8 and not rescaled:
         checks.uint8_units(options)
-    return torch.tensor(values * (channels // len(values)), dtype=_dtypes(options, x)[0], device=x.device)
+    return torch.tensor(values, dtype=_dtypes(options, x)[0], device=x.device)
 
 
 def _policy(options: Any, x: Images, size: Size) -> Tensor:

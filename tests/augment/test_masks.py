@@ -87,7 +87,7 @@ X, M = torch.zeros(2, 1, 4, 5), torch.zeros(2, 4, 5, dtype=torch.uint8)
 @pytest.mark.parametrize(
     ("x", "masks", "error", "message"),
     [
-        (X, M.float(), TypeError, "integers or booleans"),
+        (X, M.cfloat(), TypeError, "integers, booleans or floats"),
         (X, list(M), TypeError, "a tensor of integers"),
         (X, M[:1], ValueError, r"shape \[2, 4, 5\], with or without channels"),
         (X, M.mT, ValueError, r"but has \[2, 5, 4\]"),

@@ -210,6 +210,16 @@ def test_compile():
             compiled(x, indices + 1)
 
 
+def test_an_option_may_change_after_compiling():
+    torch.compiler.reset()
+    x, augment = images(2, 1, 8, 8), ImageAugment()
+    compiled = torch.compile(augment, backend="eager", fullgraph=True)
+    for augment.zoom_range in (0.1, 0.3):
+        with torch.random.fork_rng():
+            expected = augment(x)
+        assert torch.equal(compiled(x), expected)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("options", [{"antialias": False}, {"resized_crop_scale": (0.5, 1)}])
 def test_export(options):
@@ -241,7 +251,7 @@ def test_export(options):
         ("policy", "auto", ValueError),
         ("policy_magnitude", 31, ValueError),
         ("hue_range", 0.6, ValueError),
-        ("mask_fill", 0.5, TypeError),
+        ("mask_fill", "0", TypeError),
         ("erase_p", 1.1, ValueError),
         ("erase_scale", (0, 0.5), ValueError),
         ("std", (1, 0, 1), ValueError),

@@ -118,9 +118,8 @@ def _name(shape: Shape, batch: int = BATCH) -> str:
 
 
 _SMALL = [(1, 28, 28), (3, 32, 32)]
-_BATCHED = [(shape, "NCHW") for shape in [*_SMALL, (3, 96, 96), (3, 224, 224)]]
-_BATCHED += [(shape, "channels_last") for shape in [(3, 32, 32), (3, 224, 224)]]
-_UNTUNED = [(1, (1, 16, 16)), (2, (17, 7, 7)), (2, (4096, 7, 7)), (1, (3, 1000, 1000)), (24, (17, 99, 101))]
+_BATCHED = [*((shape, "NCHW") for shape in _SMALL), ((3, 224, 224), "NCHW"), ((3, 224, 224), "channels_last")]
+_UNTUNED = [(2, (4096, 7, 7)), (24, (17, 99, 101))]
 
 GROUPS = [
     Group(

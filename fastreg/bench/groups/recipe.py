@@ -49,7 +49,7 @@ def _in_worker(recipe: Recipe, photos: Sequence[Any], counts: list[int]) -> None
     _step(recipe, photos, counts[0])
 
 
-def _on_threads(threads: int, run: Run) -> Any:
+def on_threads(threads: int, run: Run) -> Any:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -62,7 +62,7 @@ def _peer(recipe: Recipe, photos: Sequence[Any], threads: int, size: int) -> Run
     if (shape := tuple(_step(recipe, photos, 2).shape)) != (2, 3, size, size):
         raise WrongResult(f"a peer gives the shape {shape}")
     if threads == 1:
-        return partial(_on_threads, 1, partial(_step, recipe, photos, _batch(photos)))
+        return partial(on_threads, 1, partial(_step, recipe, photos, _batch(photos)))
     shares: Any = [_batch(photos) // threads] * threads
     work = partial(_in_worker, recipe, photos)
     return partial(list, DataLoader(shares, num_workers=threads, collate_fn=work, persistent_workers=True))
@@ -92,7 +92,7 @@ def _work(
     photos = [photo.to(settings.device) for photo in photos]
     labels = torch.arange(_batch(photos), device=settings.device)
     recipe: Recipe = (lambda chosen: mix(ours(chosen), labels)[0]) if ours.policy else ours
-    run = partial(_on_threads, threads, partial(_step, recipe, photos, _batch(photos)))
+    run = partial(on_threads, threads, partial(_step, recipe, photos, _batch(photos)))
     return Work({OURS: run, **peers}, partial(_check, ours, photos), capturable=False)
 
 
@@ -132,16 +132,20 @@ def _each_pair(transform: Any, pairs: Sequence[Any]) -> Tensor:
     return torch.stack(images)
 
 
-def _check_masks(ours: ImageAugment, photos: list[Tensor], masks: list[Tensor]) -> None:
+def _check_targets(ours: ImageAugment, photos: list[Tensor], name: str, targets: list[Tensor]) -> None:
     """Against the float64 reference on the same draws. A position on a pixel's edge may round to its neighbour."""
-    wide = copy.deepcopy(ours)
+    wide, given = copy.deepcopy(ours), {name: targets[:6]}
     wide.dtype = torch.float64
     torch.manual_seed(1)
     with fastreg.backend("auto"):
-        expected = wide(photos[:6], masks=masks[:6])
+        expected = wide(photos[:6], **given)
     torch.manual_seed(1)
-    for what, found, wanted in zip(("batch", "mask"), ours(photos[:6], masks=masks[:6]), expected, strict=True):
-        require_close(f"the {what}", found, wanted, 2e-2)
+    for what, found, wanted in zip(("batch", name), ours(photos[:6], **given), expected, strict=True):
+        require_close(f"the {what}", torch.cat(list(found)), torch.cat(list(wanted)), 2e-2)
+
+
+def _paired(ours: ImageAugment, name: str, pairs: Sequence[Any]) -> Tensor:
+    return ours([photo for photo, _ in pairs], **{name: [target for _, target in pairs]})[0]
 
 
 def segmented(size: int, batch: int, scale: float, settings: Settings) -> Work:
@@ -160,39 +164,81 @@ def segmented(size: int, batch: int, scale: float, settings: Settings) -> Work:
     crop: Any = {"output_size": size, "resized_crop_scale": (0.08, 1), "horizontal_flip": True}
     ours = ImageAugment(**crop, hue_range=HUE, rescale=1 / 255, dtype=settings.dtype)
     photos, masks = ([each.to(settings.device) for each in tensors] for tensors in (photos, masks))
-
-    def augmented(pairs: Sequence[Any]) -> Tensor:
-        return ours([photo for photo, _ in pairs], masks=[mask for _, mask in pairs])[0]
-
-    run = partial(_on_threads, 2, partial(_step, augmented, list(zip(photos, masks, strict=True)), batch))
-    return Work({OURS: run, **peers}, partial(_check_masks, ours, photos, masks), capturable=False)
+    run = partial(
+        on_threads, 2, partial(_step, partial(_paired, ours, "masks"), list(zip(photos, masks, strict=True)), batch)
+    )
+    return Work({OURS: run, **peers}, partial(_check_targets, ours, photos, "masks", masks), capturable=False)
 
 
-def _albumentations(transform: Any, photos: Sequence[np.ndarray]) -> Tensor:
+def _import_albumentations() -> Any:
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks PyPI for a newer release
+    import albumentations
+
+    return albumentations
+
+
+def _albumentations(transform: Any, samples: Sequence[dict[str, np.ndarray]]) -> Tensor:
     import cv2
 
     cv2.setNumThreads(0)
-    return torch.from_numpy(np.stack([transform(image=photo)["image"] for photo in photos])).permute(0, 3, 1, 2)
+    results = [transform(**sample) for sample in samples]
+    if "mask" in results[0]:
+        np.stack([result["mask"] for result in results])  # as a loader would
+    return torch.from_numpy(np.stack([result["image"] for result in results])).permute(0, 3, 1, 2)
 
 
 def shared(size: int, threads: int, jitters: bool, settings: Settings) -> Work:
     """Albumentations keeps its default resize, which does not antialias."""
-    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks PyPI for a newer release
-    import albumentations as A  # noqa: N812
-
+    A = _import_albumentations()  # noqa: N806
     steps = [A.RandomResizedCrop((size, size)), A.HorizontalFlip()]
     steps += [A.ColorJitter(JITTER, JITTER, JITTER, (-HUE, HUE), p=1)] if jitters else []
     transform, photos = A.Compose([*steps, A.Normalize(MEAN, STD), A.Erasing(p=ERASED)]), _photos()
-    arrays = [photo.permute(1, 2, 0).numpy() for photo in photos]
+    arrays = [{"image": photo.permute(1, 2, 0).numpy()} for photo in photos]
     peers = {"Albumentations": _peer(partial(_albumentations, transform), arrays, threads, size)}
     colours = {"brightness_range": JITTER, "contrast_range": JITTER, "saturation_range": JITTER, "hue_range": HUE}
     return _work(settings, size, threads, photos, peers, **(colours if jitters else {}))
 
 
-_CASES = [(size, threads) for size in (176, 224) for threads in (1, 2)]
+def followed(name: str, threads: int, settings: Settings, batch: int = 32, size: int = 320) -> Work:
+    """A resized crop, a flip and normalisation with 8 boxes or a depth map, or also a rotation with 17 keypoints."""
+    A = _import_albumentations()  # noqa: N806
+    photos, options = _photos(batch), dict[str, Any]()
+    steps = [A.RandomResizedCrop((size, size), scale=(0.3, 1)), A.HorizontalFlip(), A.Normalize(MEAN, STD)]
+    if name == "boxes":
+        corners = [torch.rand(8, 2) * 200 for _ in photos]
+        targets = [torch.cat((low, low + 20 + torch.rand(8, 2) * 120), 1) for low in corners]
+        transform, theirs = A.Compose(steps, bbox_params=A.BboxParams("pascal_voc")), "bboxes"
+    elif name == "keypoints":
+        targets, options = [torch.rand(17, 2) * 340 for _ in photos], {"rotation_range": 30, "fill_mode": "constant"}
+        steps.insert(1, A.Rotate(30, p=1))
+        transform, theirs = A.Compose(steps, keypoint_params=A.KeypointParams("xy", remove_invisible=False)), name
+    else:
+        targets = [photo[0] / 25 for photo in photos]
+        transform, theirs = A.Compose(steps, mask_interpolation=1), "mask"
+    arrays = [{"image": x.permute(1, 2, 0).numpy(), theirs: y.numpy()} for x, y in zip(photos, targets, strict=True)]
+    peer = _peer(partial(_albumentations, transform), arrays, threads, size)
+    options |= {"output_size": size, "resized_crop_scale": (0.3, 1), "horizontal_flip": True}
+    ours = ImageAugment(**options, rescale=1 / 255, mean=MEAN, std=STD, dtype=settings.dtype)
+    photos, targets = ([each.to(settings.device) for each in tensors] for tensors in (photos, targets))
+    run = partial(
+        on_threads,
+        threads,
+        partial(_step, partial(_paired, ours, name), list(zip(photos, targets, strict=True)), batch),
+    )
+    return Work(
+        {OURS: run, "Albumentations": peer}, partial(_check_targets, ours, photos, name, targets), capturable=False
+    )
 
-# The batch, the photos' scale and the side that they go to: thumbnails, a camera's files, enlarging, and a tiny batch.
-_UNUSUAL = [(256, 0.1, 32), (8, 6, 224), (16, 0.3, 417), (2, 1, 299)]
+
+# The batch, the photos' scale, the side that they go to, and the steps: thumbnails, a camera's files, and enlarging.
+_UNUSUAL = [
+    (256, 0.1, 32, "RandAugment"),
+    (8, 6, 224, "TrivialAugment"),
+    (16, 0.3, 417, "TrivialAugment"),
+    (8, 6, 224, "hue and masks"),
+]
+_TARGETS = {"boxes": "8 boxes", "keypoints": "17 keypoints and a rotation", "masks": "a depth map"}
+_THREADS = {1: "one thread", 2: "two threads"}
 
 
 def _unusual_name(batch: int, scale: float, size: int, steps: str) -> str:
@@ -205,15 +251,11 @@ def _unusual(batch: int, scale: float, size: int, steps: str, settings: Settings
     return whole(size, 2, settings, batch, scale, {"TrivialAugment": "trivial", "RandAugment": "rand"}[steps])
 
 
-def _name(size: int, threads: int) -> str:
-    return f"to {size}, {'one thread' if threads == 1 else 'two threads'}"
-
-
 GROUPS = [
     Group(
         "augment_recipe",
         "The standard recipe for photos",
-        [Benchmark(_name(*case), partial(whole, *case)) for case in _CASES],
+        [Benchmark(f"to 176, {name}", partial(whole, 176, threads)) for threads, name in _THREADS.items()],
         [Target(worst=4)],
         ["torchvision"],
     ),
@@ -221,9 +263,20 @@ GROUPS = [
         "augment_crop",
         "Resized crop, flip, normalisation and erasing",
         [
-            Benchmark(_name(*case) + ", with colour jitter" * jitters, partial(shared, *case, jitters))
+            Benchmark(f"to 176, {name}" + ", with colour jitter" * jitters, partial(shared, 176, threads, jitters))
             for jitters in (False, True)
-            for case in _CASES
+            for threads, name in _THREADS.items()
+        ],
+        [Target(worst=2)],
+        ["albumentations"],
+    ),
+    Group(
+        "augment_targets",
+        "32 photos with boxes, keypoints or depth",
+        [
+            Benchmark(f"{title}, {name}", partial(followed, kind, threads))
+            for kind, title in _TARGETS.items()
+            for threads, name in _THREADS.items()
         ],
         [Target(worst=2)],
         ["albumentations"],
@@ -231,11 +284,7 @@ GROUPS = [
     Group(
         "augment_sizes",
         "Policies and masks on photos of unusual sizes",
-        [
-            Benchmark(_unusual_name(*case, steps), partial(_unusual, *case, steps))
-            for steps in ("TrivialAugment", "RandAugment", "hue and masks")
-            for case in _UNUSUAL
-        ],
+        [Benchmark(_unusual_name(*case), partial(_unusual, *case)) for case in _UNUSUAL],
         requires=["torchvision"],
     ),
 ]

@@ -33,6 +33,13 @@ def uniforms(seed: Tensor | None, count: int, device: torch.device) -> Tensor:
     return (words >> 8).view(count, spec.DRAWS).float() * 2.0**-24
 
 
+def normals(seed: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """The stream's first standard normals."""
+    a, b = philox(seed, torch.arange(-(-count // 4), device=seed.device)).to(dtype).view(-1, 2).T
+    radius, angle = (-2 * ((a + 0.5) / 2**32).log()).sqrt(), 2 * torch.pi * b / 2**32
+    return torch.stack((radius * angle.cos(), radius * angle.sin()), 1).flatten()[:count]
+
+
 def draw(table: Tensor, uniforms: Tensor) -> Tensor:
     """Each draw's value, as [DRAWS, N, 1, 1, 1], from [N, DRAWS] uniform numbers."""
     low, span, count = table[: 3 * spec.DRAWS].view(3, -1)
@@ -48,7 +55,7 @@ def _axis(pixels: Tensor, crop: int, size: int, flip: Tensor, offset: Tensor) ->
     return ((pixels + 0.5) * (crop / count) - 0.5).clamp(0, crop - 1) + (offset - (size - 1) / 2)
 
 
-def _fold(position: Tensor, size: int, fill: int, slack: Tensor) -> tuple[Tensor, Tensor]:
+def fold(position: Tensor, size: int, fill: int, slack: Tensor) -> tuple[Tensor, Tensor]:
     """The position inside the image that the fill mode reads, and whether it lay outside."""
     outside = (position < -slack) | (position > size - 1 + slack)
     if fill == spec.FILL_REFLECT:
@@ -60,23 +67,23 @@ def _fold(position: Tensor, size: int, fill: int, slack: Tensor) -> tuple[Tensor
     return position.clamp(0, size - 1), outside
 
 
-def _source_positions(plan: Plan, values: Tensor, source: tuple[int, int], size: tuple[int, int]) -> tuple[Tensor, ...]:
-    """The input row and column of each output pixel, each [N, 1, height, width], before the fill mode."""
-    height, width = source
-    rows, columns = (torch.arange(count, dtype=values.dtype, device=values.device) for count in size)
-    x = _axis(columns, plan.crop_width, width, values[spec.FLIP_X], values[spec.CROP_X]) * values[spec.ZOOM_X]
-    y = _axis(rows[:, None], plan.crop_height, height, values[spec.FLIP_Y], values[spec.CROP_Y]) * values[spec.ZOOM_Y]
+def about_centre(values: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Zooms, shears, shifts and rotates positions that are measured from the input's centre."""
+    y, x = y * values[spec.ZOOM_Y], x * values[spec.ZOOM_X]
     x = x - values[spec.SHEAR].sin() * y + values[spec.SHIFT_X]
     y = values[spec.SHEAR].cos() * y + values[spec.SHIFT_Y]
     sin, cos = values[spec.ANGLE].sin(), values[spec.ANGLE].cos()
-    return sin * x + cos * y + (height - 1) / 2, cos * x - sin * y + (width - 1) / 2
+    return sin * x + cos * y, cos * x - sin * y
 
 
 def _warp(plan: Plan, table: Tensor, x: Tensor, values: Tensor, size: tuple[int, int], fill: Tensor | int) -> Tensor:
     height, width = x.shape[2:]
-    rows, columns = _source_positions(plan, values, (height, width), size)
-    rows, beyond_rows = _fold(rows, height, plan.fill, table[spec.SLACK])
-    columns, beyond_columns = _fold(columns, width, plan.fill, table[spec.SLACK])
+    rows, columns = (torch.arange(count, dtype=values.dtype, device=values.device) for count in size)
+    rows = _axis(rows[:, None], plan.crop_height, height, values[spec.FLIP_Y], values[spec.CROP_Y])
+    columns = _axis(columns, plan.crop_width, width, values[spec.FLIP_X], values[spec.CROP_X])
+    rows, columns = about_centre(values, rows, columns)
+    rows, beyond_rows = fold(rows + (height - 1) / 2, height, plan.fill, table[spec.SLACK])
+    columns, beyond_columns = fold(columns + (width - 1) / 2, width, plan.fill, table[spec.SLACK])
     if plan.steps & spec.BILINEAR:
         top, left = rows.floor().clamp(max=max(height - 2, 0)), columns.floor().clamp(max=max(width - 2, 0))
         upper, lower = (pick(x, row, left).lerp(pick(x, row, left + 1), columns - left) for row in (top, top + 1))

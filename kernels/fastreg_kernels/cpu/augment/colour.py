@@ -75,7 +75,7 @@ def value_range(planes: Planes) -> Limits:
     return bounds[0].value, -bounds[1].value
 
 
-def _moments(planes: Planes, channel: Value, pivot: Value) -> tuple[Value, Value]:
+def moments(planes: Planes, channel: Value, pivot: Value) -> tuple[Value, Value]:
     """The mean and the mean square of a plane less the pivot."""
     sums, squares = Variable(splat(0, F64)), Variable(splat(0, F64))
     for i in planes.vectors():
@@ -90,7 +90,7 @@ def mean_gray(planes: Planes) -> Value:
     for channel in span(0, planes.channels):
         share = where(channel == 0, red, where(channel == 1, green, blue))
         share = where(planes.channels == 3, share, 1 / planes.channels.to(F64))
-        gray.value += share * _moments(planes, channel, splat(0, F32, None))[0]
+        gray.value += share * moments(planes, channel, splat(0, F32, None))[0]
     return gray.value.to(F32)
 
 
@@ -149,7 +149,7 @@ def sample_terms(a: Any, planes: Planes) -> tuple[Value, Value]:
         pivot = planes.values[0]  # sums about one of the values do not cancel
         centre.value = pivot.to(F64)
         for channel in span(0, planes.channels):
-            for moment, part in zip((mean, square), _moments(planes, channel, pivot), strict=True):
+            for moment, part in zip((mean, square), moments(planes, channel, pivot), strict=True):
                 moment.value += part / planes.channels
     rescale, variance = a.table[spec.RESCALE], square.value - mean.value * mean.value
     deviation = abs(rescale) * call("sqrt", maximum(variance, 0))

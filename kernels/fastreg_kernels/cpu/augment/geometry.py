@@ -1,7 +1,7 @@
 """Staged code for an image's random parameters, and for where they send each output pixel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -134,34 +134,31 @@ def _locate(a: Any, maps: tuple[Affine, Affine], pixels: tuple[Value, Value]) ->
     return tuple(fma(row, each.per_row, fma(column, each.per_column, each.origin)) for each in maps)
 
 
-def _outside(position: Value, size: Value, slack: Value) -> Value:
+def outside(position: Value, size: Value, slack: Value) -> Value:
     return (position < -slack) | (position > (size - 1).to(F32) + slack)
 
 
-def _reflect(a: Any, position: tuple[Value, ...]) -> tuple[Value, ...]:
-    def fold(at: Value, size: Value) -> Value:
-        nearest_origin = call("floor", fma(at + 0.5, 0.5 / size, 0.5)) * (size * 2)
-        return abs(at + 0.5 - nearest_origin) - 0.5
-
-    return fold(position[0], a.source.height.to(F32)), fold(position[1], a.source.width.to(F32))
+def _reflect(at: Value, size: Value) -> Value:
+    nearest_origin = call("floor", fma(at + 0.5, 0.5 / size, 0.5)) * (size * 2)
+    return abs(at + 0.5 - nearest_origin) - 0.5
 
 
-def _wrap(a: Any, position: tuple[Value, ...], slack: Value) -> tuple[Value, ...]:
-    def fold(at: Value, size: Value) -> Value:
-        period = maximum(size - 1, 1).to(F32)
-        turns = call("floor", (at + where(at < 0, -slack, slack)) / period)
-        return where(_outside(at, size, slack), at - turns * period, at)
-
-    return fold(position[0], a.source.height), fold(position[1], a.source.width)
+def _wrap(at: Value, size: Value, slack: Value) -> Value:
+    period = maximum(size - 1, 1).to(F32)
+    turns = call("floor", (at + where(at < 0, -slack, slack)) / period)
+    return where(outside(at, size, slack), at - turns * period, at)
 
 
-def _folded(a: Any, position: tuple[Value, ...], slack: Value) -> list[Value]:
-    row, column = map(Variable, position)
-    with when(a.plan.fill == spec.FILL_REFLECT):
-        row.value, column.value = _reflect(a, position)
-    with when(a.plan.fill == spec.FILL_WRAP):
-        row.value, column.value = _wrap(a, position, slack)
-    return [row.value, column.value]
+def folded(fill: Value, position: Sequence[Value], sizes: Sequence[Value], slack: Value) -> list[Value]:
+    """The position along each axis after a reflecting or wrapping fill mode."""
+    found = [Variable(at) for at in position]
+    with when(fill == spec.FILL_REFLECT):
+        for at, size in zip(found, sizes, strict=True):
+            at.value = _reflect(at.value, size.to(F32))
+    with when(fill == spec.FILL_WRAP):
+        for at, size in zip(found, sizes, strict=True):
+            at.value = _wrap(at.value, size, slack)
+    return [at.value for at in found]
 
 
 def new_tile() -> Tile:
@@ -170,7 +167,7 @@ def new_tile() -> Tile:
 
 def record(a: Any, tile: Tile, i: Value, maps: tuple[Affine, Affine], pixels: tuple[Value, Value]) -> None:
     source, bilinear, slack = a.source, has(a, spec.BILINEAR), a.table[spec.SLACK]
-    position = _folded(a, _locate(a, maps, pixels), slack)
+    position = folded(a.plan.fill, _locate(a, maps, pixels), (source.height, source.width), slack)
 
     def split(at: Value, size: Value) -> tuple[Value, Value]:
         at = clamp(at, 0, (size - 1).to(F32))
@@ -178,7 +175,7 @@ def record(a: Any, tile: Tile, i: Value, maps: tuple[Affine, Affine], pixels: tu
         return whole, abs(at - whole.to(F32))
 
     (row, down), (column, across) = split(position[0], source.height), split(position[1], source.width)
-    beyond = _outside(position[0], source.height, slack) | _outside(position[1], source.width, slack)
+    beyond = outside(position[0], source.height, slack) | outside(position[1], source.width, slack)
     tile.offsets.store(i, row * source.row_stride + column * source.column_stride)
     tile.down.store(i, where(beyond & (a.plan.fill == spec.FILL_CONSTANT), -1, down))
     tile.across.store(i, across)

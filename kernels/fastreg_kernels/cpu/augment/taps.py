@@ -16,7 +16,7 @@ from fastreg_kernels.cpu.simd import F16, F32, I16, I32, I64, LANES, Value, firs
 PLANAR, PACKED, STRIDED = "planar", "packed", "strided"  # what is adjacent in memory: columns, three channels, neither
 
 
-def _fetch(bases: list[Buffer], offsets: Buffer, word: ir.Type) -> list[Value]:
+def fetch(bases: list[Buffer], offsets: Buffer, word: ir.Type) -> list[Value]:
     """For each base, the unaligned words at a vector's worth of offsets, which count its elements."""
     builder = simd.builder
     vectors = [ir.VectorType(word, LANES)(None) for _ in bases]
@@ -36,18 +36,23 @@ def _unpack(words: Value, dtype: torch.dtype) -> list[Value]:
     shifted = [words.to(I32, signed=False) >> shift for shift in range(0, words.element.width, 8 * dtype.itemsize)]
     if dtype == torch.uint8:
         return [(bits & 255).to(F32) for bits in shifted]
+    if dtype in (torch.int16, torch.uint16):
+        return [bits.to(I16).to(I32, signed=dtype.is_signed).to(F32) for bits in shifted]
+    if dtype == torch.int32:
+        return [bits.to(F32) for bits in shifted]
     if dtype == torch.float16:
         return [bits.to(I16).view(F16).to(F32) for bits in shifted]
     return [(bits << 16 if dtype == torch.bfloat16 else bits).view(F32) for bits in shifted]
 
 
-def runs(bases: list[Buffer], offsets: Buffer, count: int) -> list[list[Value]]:
-    """For each base, `count` consecutive elements from each offset."""
-    dtype, found = bases[0].dtype, [[] for _ in bases]  # type: ignore[var-annotated]
+def runs(bases: list[Buffer], offsets: Buffer, count: int, dtype: torch.dtype | None = None) -> list[list[Value]]:
+    """For each base, `count` consecutive elements from each offset, read as `dtype` if that is given."""
+    dtype = dtype or bases[0].dtype
+    found: list[list[Value]] = [[] for _ in bases]
     while (done := len(found[0])) < count:
         size = next(size for size in (8, 4, 2, 1) if size <= (count - done) * dtype.itemsize)
         for run, words in zip(
-            found, _fetch([base + done for base in bases], offsets, ir.IntType(8 * size)), strict=True
+            found, fetch([base + done for base in bases], offsets, ir.IntType(8 * size)), strict=True
         ):
             run += _unpack(words, dtype)
     return found

@@ -1,0 +1,94 @@
+"""Boxes and keypoints follow their images, in torch's ops: there are too few of them for a kernel.
+
+Coordinates are (x, y) with the image's corner at (0, 0), so a pixel's centre lies half a unit past its index. A map is
+[N, 2, 3], and takes each image's output coordinates (x, y, 1) back to its input's, as the kernels do.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastreg.ops.augment import reference
+from fastreg.ops.augment.image import Images, Stage
+from fastreg.ops.augment.tables import uploaded
+from fastreg_kernels import augment as spec
+
+
+class Points(NamedTuple):
+    """The boxes or the keypoints of a whole batch."""
+
+    values: Tensor  # [n, 4] as (x1, y1, x2, y2), or [n, 2]
+    owners: Tensor  # [n]: each row's image
+    clipped: bool  # whether boxes are cut at the image's edges
+
+
+def _unflipped(pixels: Tensor, flip: Tensor, count: int) -> Tensor:
+    return torch.where(flip < 0, count - pixels, pixels)
+
+
+def _first_map(stage: Stage, t: Images, values: Tensor) -> Tensor:
+    """The warp's or the resize's. It is affine, so where it takes three points tells all."""
+    probes = torch.eye(3, dtype=values.dtype, device=values.device)  # (1, 0), (0, 1) and (0, 0)
+    x, y = (
+        _unflipped(probes[0], values[spec.FLIP_X], stage.width),
+        _unflipped(probes[1], values[spec.FLIP_Y], stage.height),
+    )
+    if t.boxes is not None:
+        start, length, resized, skip = t.boxes.flip(1).to(values.dtype).unbind(2)
+        found = (torch.stack((x, y), 1) + skip[..., None]) * (length / resized)[..., None] + start[..., None]
+    else:
+        height, width = t.x.shape[2:]
+        x = x * (stage.plan.crop_width / stage.width) + (values[spec.CROP_X] - width / 2)
+        y = y * (stage.plan.crop_height / stage.height) + (values[spec.CROP_Y] - height / 2)
+        y, x = reference.about_centre(values, y, x)
+        found = torch.stack((x + width / 2, y + height / 2), 1)
+    return torch.cat((found[..., :2] - found[..., 2:], found[..., 2:]), 2)
+
+
+def _policy_map(operation: Tensor) -> Tensor:
+    """An operation counts in indices, as (row, column). Those that move nothing hold the identity."""
+    rows = operation[:, spec.SOURCE_ROW :].unflatten(1, (2, 3)).flip(1)
+    linear = rows[..., :2].flip(2)
+    return torch.cat((linear, rows[..., 2:] + 0.5 - linear.sum(2, keepdim=True) / 2), 2)
+
+
+def maps(stage: Stage, t: Images, count: int, device: torch.device) -> list[Tensor]:
+    """The geometric steps of a pass over `count` images, in order."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64  # a difference of two probes loses digits
+    uniforms = reference.uniforms(t.seed, count, device).to(dtype)
+    values = reference.draw(uploaded(stage.table, dtype, device), uniforms).flatten(2)
+    operations = () if t.operations is None else t.operations.to(dtype).unbind(1)
+    return [_first_map(stage, t, values), *map(_policy_map, operations)]
+
+
+def _inverse(matrix: Tensor) -> Tensor:
+    a, b, x, c, d, y = matrix.flatten(1).unbind(1)
+    entries = torch.stack((d, -b, b * y - d * x, -c, a, c * x - a * y), 1)
+    return (entries / (a * d - b * c)[:, None]).unflatten(1, (2, 3))
+
+
+def _apply(matrix: Tensor, points: Tensor) -> Tensor:
+    return (matrix[..., :2] * points[:, None]).sum(2) + matrix[..., 2]
+
+
+def _hull(matrix: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The least upright boxes about the images of these boxes."""
+    centre, reach = _apply(matrix, (low + high) / 2), (matrix[..., :2].abs() * (high - low)[:, None]).sum(2) / 2
+    return centre - reach, centre + reach
+
+
+def moved(points: Points, backward: Tensor, size: tuple[int, int]) -> Points:
+    """After one step, whose output has this height and width."""
+    forward, given = _inverse(backward)[points.owners], points.values.to(backward.dtype)
+    if given.shape[1] == 2:
+        return points._replace(values=_apply(forward, given))
+    low, high = _hull(forward, given[:, :2], given[:, 2:])
+    kept = given[:, 2:] > given[:, :2]  # or a later rotation would give a box that has left an area again
+    if points.clipped:
+        corner = uploaded((size[1], size[0]), given.dtype, given.device).expand_as(low)
+        low, high = (side.clamp(min=0).minimum(corner) for side in (low, high))
+        # A rotated box can miss the image though its hull does not. Then the image's hull misses the box.
+        seen_from, seen_to = _hull(backward[points.owners], torch.zeros_like(corner), corner)
+        kept = kept & (seen_from < given[:, 2:]) & (seen_to > given[:, :2])
+    return points._replace(values=torch.cat((low, torch.where(kept.all(1, keepdim=True), high, low)), 1))

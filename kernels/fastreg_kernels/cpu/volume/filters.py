@@ -1,0 +1,106 @@
+"""Band matrices along the three axes of a patch, in place: blur and simulated low resolution.
+
+A plane is filtered down its rows into scratch space, and from there along its rows back into the patch. The first sweep
+does so to each slice. The second takes the planes that cross the slices, and only copies them back.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastreg_kernels.cpu.buffer import Buffer
+from fastreg_kernels.cpu.flow import Variable, span, when
+from fastreg_kernels.cpu.runtime import Body, kernel
+from fastreg_kernels.cpu.simd import F32, LANES, Value, first_lanes, fma, splat, where
+from fastreg_kernels.cpu.staging import staged
+
+_RUN = 4 * LANES  # four sums at once hide the latency of each
+_VOXELS_PER_THREAD = 1 << 15
+
+
+class Sweep(NamedTuple):
+    planes: int
+    plane_stride: int
+    rows: int
+    row_stride: int
+    width: int
+    down: int  # the radius of the band
+    across: int
+    padded: int  # the width in whole runs
+    workers: int
+
+
+def _runs(width: Value, run: Callable[[Value, list[Any]], None]) -> None:
+    """Calls `run` with each run's first column and its vectors' masks, which only the last run needs."""
+    for left in span(0, width - (_RUN - 1), _RUN):
+        run(left, [None] * (_RUN // LANES))
+    with when(width % _RUN != 0):
+        run(width - width % _RUN, [first_lanes(width % _RUN - k) for k in range(0, _RUN, LANES)])
+
+
+def _plane(a: Any, y: Buffer, scratch: Buffer) -> None:
+    sweep, pitch = a.sweep, a.sweep.padded + LANES  # rows of a power of two would share their cache sets
+    for row in span(0, sweep.rows):
+
+        def down(left: Value, masks: list[Any], row: Value = row) -> None:
+            sums = [Variable(splat(0, F32)) for _ in masks]
+            for tap in span(0, 2 * sweep.down + 1):
+                weight, x = a.down[tap * sweep.rows + row], y + ((row + tap - sweep.down) * sweep.row_stride + left)
+                with when(weight != 0):
+                    for k, total in enumerate(sums):
+                        total.value = fma(x.load(k * LANES, masks[k]), weight, total.value)
+            for k, total in enumerate(sums):
+                scratch.store(row * pitch + left + k * LANES, total.value)
+
+        _runs(sweep.width, down)
+    for row in span(0, sweep.rows):
+
+        def across(left: Value, masks: list[Any], row: Value = row) -> None:
+            sums = [Variable(splat(0, F32)) for _ in masks]
+            for tap in span(0, 2 * sweep.across + 1):
+                weights, x = a.across + (tap * sweep.padded + left), scratch + (row * pitch + left + tap - sweep.across)
+                for k, total in enumerate(sums):
+                    weight = weights.load(k * LANES)
+                    total.value = where(weight != 0, fma(x.load(k * LANES), weight, total.value), total.value)
+            for k, total in enumerate(sums):
+                y.store(row * sweep.row_stride + left + k * LANES, total.value, masks[k])
+
+        _runs(sweep.width, across)
+
+
+@kernel
+def _filter() -> Body:
+    @staged
+    def work(a: Any, begin: Value, end: Value) -> None:
+        sweep = a.sweep
+        for worker in span(begin, end):
+            for plane in span(sweep.planes * worker // sweep.workers, sweep.planes * (worker + 1) // sweep.workers):
+                _plane(a, a.y + plane * sweep.plane_stride, a.scratch + worker * a.share)
+
+    def body(begin: int, end: int, a: Any) -> None:
+        work(a, begin, end)
+
+    return body
+
+
+def _sweep(y: Tensor, down: Tensor, across: Tensor) -> None:
+    planes, rows, width = y.shape
+    padded, margin = -(-width // _RUN) * _RUN, -(-len(across) // LANES) * LANES  # taps reach past a row's ends
+    workers = max(1, min(torch.get_num_threads(), planes, y.numel() // _VOXELS_PER_THREAD))
+    sweep = Sweep(planes, y.stride(0), rows, y.stride(1), width, len(down) // 2, len(across) // 2, padded, workers)
+    share = rows * (padded + LANES) + 2 * margin
+    scratch, down, across = (
+        y.new_zeros(workers * share),
+        down.float(),
+        torch.nn.functional.pad(across.float(), (0, padded - width)),
+    )
+    _filter().bind(y=y, scratch=scratch[margin:], down=down, across=across, sweep=sweep, share=share).run(workers)
+
+
+def filtered(y: Tensor, bands: Sequence[Tensor]) -> Tensor:
+    _sweep(y, bands[1], bands[2])
+    if len(bands[0]) > 1:
+        _sweep(y.transpose(0, 1), bands[0], y.new_ones(1, y.shape[2]))
+    return y
