@@ -11,6 +11,8 @@ from fastreg.pipeline.errors import PipelineError, printable
 # Each module has add_arguments(parser) and run(arguments) -> int. Only the chosen one is imported.
 COMMANDS = {
     "train": ("fastreg.pipeline.train", "train a regularized CNN, or fine-tune a pretrained network"),
+    "evaluate": ("fastreg.pipeline.evaluate", "score a run class by class, on its own test set or on other data"),
+    "export": ("fastreg.pipeline.export", "write a run's model as an ONNX file, with its class names"),
     "predict": ("fastreg.pipeline.predict", "print each image's path, class and probability, separated by tabs"),
     "ablate": ("fastreg.pipeline.ablate", "show what each regularizer buys"),
     "bench": ("fastreg.bench.command", "time the kernels against stock torch"),
@@ -18,7 +20,9 @@ COMMANDS = {
 }
 EXAMPLES = {  # bench sets its own
     "train": "--data photos --out runs/mine",
-    "predict": "runs/mine cat.jpg dog.png",
+    "evaluate": "runs/mine --data more-photos",
+    "export": "runs/mine model.onnx",
+    "predict": "runs/mine cat.jpg new-photos --top-k 3",
     "ablate": "--seeds 1 --epochs 10",
     "check": "dropout --device cpu",
 }

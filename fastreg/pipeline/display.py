@@ -6,9 +6,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from fastreg.pipeline.data import Dataset
+from fastreg.pipeline.data.listing import some
 from fastreg.pipeline.errors import printable
-
-_NAMED_CLASSES = 20
 
 
 def describe_data(console: Console, source: str, dataset: Dataset) -> None:
@@ -17,13 +16,14 @@ def describe_data(console: Console, source: str, dataset: Dataset) -> None:
             "This is the bundled sample of Fashion-MNIST (Zalando, MIT). Pass --data fashion-mnist for the full set."
         )
     if dataset.names != [str(number) for number in range(dataset.classes)]:
-        more = ", ..." * (dataset.classes > _NAMED_CLASSES)
-        console.print(printable(f"{dataset.classes:,} classes: {', '.join(dataset.names[:_NAMED_CLASSES])}{more}"))
+        console.print(printable(f"{dataset.classes:,} classes: {some(dataset.names)}"))
     for note in dataset.notes:
         console.print(printable(note))
-    console.print(
-        f"Pixel values are {'used as they are' if dataset.scale == 1 else f'divided by {1 / dataset.scale:g}'}."
-    )
+    scale, black = dataset.levels[0]
+    if black:
+        console.print(f"Pixel values from {black:g} to {black + 1 / scale:g} are stretched from 0 to 1.")
+    else:
+        console.print(f"Pixel values are {'used as they are' if scale == 1 else f'divided by {1 / scale:g}'}.")
 
 
 def open_console(quiet: bool = False) -> Console:

@@ -1,4 +1,4 @@
-"""The one error that the pipeline expects, and how its text is printed."""
+"""The errors that the pipeline expects, and how their text is printed."""
 
 import sys
 import unicodedata
@@ -6,6 +6,10 @@ import unicodedata
 
 class PipelineError(Exception):
     """A fault in the user's data, settings or run. The command line prints it as one line, without a traceback."""
+
+
+class WrongUnits(PipelineError, TypeError):
+    """Images whose values a model cannot relate to those of its training data."""
 
 
 def first_line(error: Exception) -> str:

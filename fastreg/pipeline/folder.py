@@ -15,15 +15,19 @@ import torch
 
 from fastreg.pipeline.errors import PipelineError, first_line
 
-# Of checkpoint.pt, metrics.json and ablation.json. 1 lacks the setting `flip` and a checkpoint's `scales`. 2 lacks the
-# settings `image_size`, `average_flips`, `average_shifts` and `stratify`, and the data's `class_names`, `uint8_scale`,
-# `mean` and `std`.
-FORMAT = 3
+# The format of checkpoint.pt and the JSON files. Each later one added:
+# 2: the setting `flip`, and a checkpoint's `scales`.
+# 3: the settings `image_size`, `average_flips`, `average_shifts` and `stratify`; the data's `class_names`,
+#    `uint8_scale`, `mean` and `std`.
+# 4: the settings `balance` and `compile`; the data's `black`, `deep_files`, `test_scale` and `fingerprint`;
+#    `report`; split.csv.
+FORMAT = 4
 RUNS = Path("runs")
 
 CHECKPOINT, WEIGHTS, CURVES, METRICS = "checkpoint.pt", "weights.pt", "curves.png", "metrics.json"
+SPLIT, CONFUSION, MISTAKES, REPORT = "split.csv", "confusion.png", "mistakes.png", "report.json"
 ABLATION_FIGURE, ABLATION_RESULTS = "ablation.png", "ablation.json"
-_OUTPUTS = (CHECKPOINT, WEIGHTS, CURVES, METRICS, ABLATION_FIGURE, ABLATION_RESULTS)
+OUTPUTS = (CHECKPOINT, WEIGHTS, CURVES, METRICS, SPLIT, CONFUSION, MISTAKES, REPORT, ABLATION_FIGURE, ABLATION_RESULTS)
 
 
 def newest_default(command: str) -> int:
@@ -44,6 +48,29 @@ def new_default(command: str) -> Path:
             number += 1
 
 
+def check_destination(path: Path, suffix: str) -> None:
+    """Before any work is done. The suffix keeps a slip on the command line from overwriting one of the inputs."""
+    if path.suffix.lower() != suffix:
+        raise PipelineError(f"the name of the file to write has to end in {suffix}, but is {path}")
+    if not path.parent.is_dir():
+        raise PipelineError(f"could not write {path}: there is no folder {path.parent}")
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Replace the file in one step, so that a kill or a full disk leaves the old one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise PipelineError(f"could not write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,7 +84,7 @@ class RunFolder:
         except filelock.Timeout as error:
             raise PipelineError(f"{self.path} is in use by another run") from error
         with held:
-            earlier = next(filter(self.has, _OUTPUTS), None)
+            earlier = next(filter(self.has, OUTPUTS), None)
             if earlier and not resuming:
                 hint = ", or pass --resume to `fastreg train`" if earlier == CHECKPOINT else ""
                 raise PipelineError(f"{self.path} already holds a run ({earlier}): choose another --out{hint}")
@@ -67,17 +94,7 @@ class RunFolder:
         return (self.path / name).exists()
 
     def write(self, name: str, content: bytes | memoryview) -> None:
-        partial = self.path / f".{name}.partial"
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-        except OSError as error:
-            raise PipelineError(f"could not write {self.path / name}: {error.strerror or error}") from error
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(self.path / name, content)
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n")
@@ -110,7 +127,7 @@ class RunFolder:
         return content
 
     def read_checkpoint(self) -> dict[str, Any]:
-        return {"scales": None} | self._of_known_format(CHECKPOINT, self.read_tensors(CHECKPOINT))
+        return self._of_known_format(CHECKPOINT, self.read_tensors(CHECKPOINT))
 
     def read_metrics(self) -> dict[str, Any]:
         try:

@@ -31,7 +31,8 @@ class WideLinear(torch.nn.Linear):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if not input.is_cpu or input.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        plain = not input.is_cpu or input.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
+        if plain or torch.compiler.is_exporting():
             return super().forward(input)
         image = self.weight.view(1, self.out_features, 1, self.in_features).permute(0, 3, 1, 2)
         filters = input.reshape(-1, 1, 1, self.in_features).permute(0, 3, 1, 2)

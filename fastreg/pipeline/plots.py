@@ -1,9 +1,13 @@
 """The pictures. They are drawn without pyplot, so they need no display."""
 
 import io
+import math
+import os
 import statistics
 from typing import Any
 
+import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -11,6 +15,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from fastreg.pipeline.ablation import NEAR_ZERO
 
 _COLOURS = {"train": "tab:blue", "validation": "tab:orange", "test": "tab:green"}
+_NAME_LENGTH = 24
+_MISTAKES_IN_A_ROW = 6
 
 
 def _png(figure: Figure) -> bytes:
@@ -34,6 +40,60 @@ def draw_curves(metrics: dict[str, Any]) -> bytes:
         axes.grid(alpha=0.3)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend()
+    return _png(figure)
+
+
+def _drawable(name: str, fallback: str) -> str:
+    """The name as plain text of limited length, or the fallback where the font lacks one of its characters."""
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    if not all(char.isprintable() and font.get_char_index(ord(char)) for char in name):
+        return fallback
+    return (name if len(name) <= _NAME_LENGTH else f"{name[:11]}…{name[-12:]}").replace("$", r"\$")
+
+
+def _class_names(report: dict[str, Any]) -> dict[str, str]:
+    return {row["name"]: _drawable(row["name"], f"class {label}") for label, row in enumerate(report["classes"])}
+
+
+def draw_confusion(report: dict[str, Any], shown: list[int]) -> bytes:
+    """A row for each of the shown classes. Colours are shares of a row, so that a rare class's errors stand out."""
+    rows, drawable = [report["classes"][label] for label in shown], _class_names(report)
+    names = [drawable[row["name"]] for row in rows]
+    counts = np.array([[row["predicted_as"].get(column["name"], 0) for column in rows] for row in rows])
+    totals, columns = np.array([[row["images"]] for row in rows]), names
+    if len(rows) < len(report["classes"]):
+        counts, columns = np.hstack([counts, totals - counts.sum(1, keepdims=True)]), [*names, "any other"]
+    shares, side = counts / totals.clip(1), 3.5 + 0.35 * len(rows)
+    figure = Figure((side, side), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=9)
+    axes.set_xticks(range(len(columns)), columns, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="Predicted", ylabel="Label")
+    return _png(figure)
+
+
+def draw_mistakes(report: dict[str, Any], images: np.ndarray) -> bytes:
+    """The report's worst mistakes. `images` is (N, C, H, W), as the network saw them, with white at about 1."""
+    names, rows = _class_names(report), math.ceil(len(images) / _MISTAKES_IN_A_ROW)
+    figure = Figure((2 * _MISTAKES_IN_A_ROW, 0.5 + 2.5 * rows), layout="constrained")
+    wrong = round((1 - report["accuracy"]) * report["images"])
+    title = f"The worst {len(images)} of {wrong:,} mistakes" if wrong > len(images) else "Every mistake"
+    figure.suptitle(f"{title if wrong else 'No mistakes'} in {report['images']:,} images")
+    for place, (mistake, image) in enumerate(zip(report["worst"], images, strict=True), 1):
+        axes = figure.add_subplot(rows, _MISTAKES_IN_A_ROW, place)
+        if (dark := image.min()) < -0.25:  # standardised values
+            image = (image - dark) / max(image.max() - dark, 1e-6)
+        axes.imshow((image.transpose(1, 2, 0) if len(image) == 3 else image[0]).clip(0, 1), cmap="gray", vmin=0, vmax=1)
+        guess = f"{names[mistake['predicted']]}, {mistake['probability']:.0%}"
+        axes.set_title(f"label: {names[mistake['label']]}\npredicted: {guess}", fontsize=8)
+        source = mistake["image"]
+        caption = _drawable(os.path.basename(source), "") if isinstance(source, str) else f"image {source}"
+        axes.set_xlabel(caption, fontsize=8)
+        axes.set(xticks=[], yticks=[])
     return _png(figure)
 
 

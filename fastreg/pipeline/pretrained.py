@@ -29,7 +29,15 @@ def configuration(model: str) -> Any:
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
         hint = "".join(f": did you mean {TIMM}{close}?" for close in difflib.get_close_matches(name, known, 1))
         raise PipelineError(f"timm has no pretrained network called {name}{hint}")
-    return timm.get_pretrained_cfg(name)
+    found = timm.get_pretrained_cfg(name)
+    if not found.classifier or found.architecture.endswith("_enc"):
+        raise PipelineError(f"{model} is an encoder with no last layer for classes: choose another --model")
+    return found
+
+
+def image_size(model: str) -> int:
+    """The side of the images that it was trained on."""
+    return min(configuration(model).input_size[1:])
 
 
 def normalisation(model: str, channels: int) -> tuple[list[float], list[float]]:
@@ -54,9 +62,10 @@ def build(recipe: Recipe, shape: tuple[int, ...], classes: int, download: bool) 
             drop_rate=recipe.dropout,
             **options,
         )
+        new = head(model)
     except Exception as error:  # timm lets out whatever its downloader or a network's constructor raises
         raise PipelineError(f"could not load {recipe.model}: {first_line(error)}") from error
-    for parameter in head(model):
+    for parameter in new:
         torch.nn.init.zeros_(parameter)
     for layer in batch_norms(model):
         layer.momentum = recipe.norm_momentum
@@ -70,5 +79,8 @@ def batch_norms(model: torch.nn.Module) -> list[Any]:
 def head(model: Any) -> list[torch.nn.Parameter]:
     """The parameters that are not pretrained. Distilled networks have two last layers."""
     names = model.pretrained_cfg["classifier"]
-    layers = map(model.get_submodule, [names] if isinstance(names, str) else names)
+    try:
+        layers = [model.get_submodule(name) for name in ([names] if isinstance(names, str) else names)]
+    except AttributeError:  # a tag that was published without a last layer may name it wrongly
+        layers = [model.get_classifier()]
     return [parameter for layer in layers for parameter in layer.parameters()]

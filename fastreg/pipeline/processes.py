@@ -15,8 +15,8 @@ from fastreg.pipeline.errors import PipelineError, first_line
 
 T = TypeVar("T")
 
-# After an error, DistributedDataParallel outlives destroy_process_group in the traceback. Were its reference the last,
-# it would join gloo's threads with the GIL held, while they wait for the GIL to free a tensor.
+# Process groups are never freed. After an error, a traceback may hold the last reference to one. Freeing it then
+# waits for gloo's threads with the GIL held, while they wait for the GIL: a deadlock.
 _KEPT: list[object] = []
 
 
@@ -62,7 +62,6 @@ def find_device(name: str | None) -> torch.device:
         raise PipelineError(f"--device {name} cannot be used: {first_line(error)}") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cudnn.deterministic = True  # for a bit-identical --resume
     return device
 
 

@@ -22,7 +22,10 @@ _NOT_FOR_TIMM = ("width", "hidden_noise", "activity", "batch_norm")  # they chan
 # The defaults that `resolve` takes from the data, as --help states them.
 _RULES = {
     "recipe": "reference; for class folders or a timm network finetune; for class folders and another --model best",
+    "image_size": "0; for a timm network, the size that it was trained on",
     "stratify": "on, but for Fashion-MNIST",
+    "balance": "on, but for Fashion-MNIST",
+    "compile": "auto, which is on for timm's networks on a CPU, unless the run is short",
     "validation": f"{VALIDATION}; 0 on fashion-mnist without early stopping",
     "flip": "on for Fashion-MNIST only",
     "average_flips": "off; for fast, as --flip",
@@ -33,6 +36,8 @@ _EXCEPTIONS = {"epochs": f"; {SAMPLE_EPOCHS} on the sample", "batch_size": f"; {
 
 @dataclass(frozen=True)
 class Settings(Recipe):
+    """A default here does what runs did before the setting existed. `resolve` has the defaults of a new run."""
+
     data: str = setting("sample", KINDS)
     channels: str = setting("auto", "where the images' channel axis is", choices=("auto", "first", "last"))
     recipe: str = setting("reference", "the preset that the other flags change", choices=tuple(RECIPES))
@@ -40,6 +45,8 @@ class Settings(Recipe):
     impl: str = setting("fastreg", "torch runs the same recipe on stock layers and ops", choices=("fastreg", "torch"))
     track_test: bool = setting(False, "also score the test set after each epoch, for the curves only")
     stratify: bool = setting(False, "hold out the validation share of each class, not of all the images")
+    balance: bool = setting(False, "where classes are imbalanced, draw all of them equally often")
+    compile: str = setting("off", 'train through torch.compile(backend="fastreg")', choices=("auto", "on", "off"))
 
 
 def _shown(value: Any) -> str:
@@ -102,19 +109,19 @@ def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
     source = given.get("data", Settings.data)
     photos = is_photos(source)
     recipe = given.get("recipe") or _recipe_for(given.get("model"), photos)
-    values: dict[str, Any] = asdict(RECIPES[recipe]) | {"recipe": recipe}
+    values: dict[str, Any] = asdict(RECIPES[recipe]) | {"recipe": recipe, "compile": "auto"}
     model = given.get("model", values["model"])
     if source == "sample":
         values["epochs"] = SAMPLE_EPOCHS
     if photos:
         values["batch_size"] = PHOTO_BATCH
     if source not in FASHION_MNIST:
-        values |= {"flip": False, "stratify": True}  # a flip may change the label, as with digits
+        values |= {"flip": False, "stratify": True, "balance": True}  # a flip may change the label, as with digits
     if source != "fashion-mnist" or given.get("early_stopping"):
         values["validation"] = VALIDATION
         values["recalibrate"] = True  # running statistics lag behind the weights until a long run has ended
     if model.startswith(TIMM):
-        pretrained.configuration(model)  # a wrong name is refused before the images are read
+        values["image_size"] = pretrained.image_size(model)  # this also refuses a wrong name before any image is read
         if refused := next((name for name in _NOT_FOR_TIMM if given.get(name, values[name]) != values[name]), None):
             raise PipelineError(f"{flag(refused)} does not apply to {model}, whose layers are timm's")
         values |= {"recalibrate": False, "norm_momentum": 0.0}  # a few hundred images only spoil its statistics
@@ -126,6 +133,8 @@ def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
         raise PipelineError(
             "--recalibrate needs a --norm-momentum above 0, which lets the pretrained statistics change"
         )
+    if values["compile"] == "on" and values.get("impl") == "torch":
+        raise PipelineError("--compile on runs fastreg's kernels, which --impl torch rules out")
     if values["early_stopping"] and not values["validation"]:
         raise PipelineError("--early-stopping needs a --validation share above 0: it never looks at the test set")
     if values["precision"] == "auto":
@@ -135,7 +144,7 @@ def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
 
 def restore(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     """A resumed run's settings. Its data may have moved; the trainer checks that it is the same."""
-    started = Settings(**stored)  # a setting that an older format lacks has the default that does what it did
+    started = Settings(**stored)
     for name, value in given.items():
         if name != "data" and value not in (old := getattr(started, name), "auto"):
             raise PipelineError(f"the run was started with {flag(name)} {old}, and cannot resume with {value}")

@@ -12,7 +12,8 @@ import torch
 from rich.console import Console
 
 import fastreg
-from fastreg.pipeline import allocator, data, display, folder, plots, processes, settings
+from fastreg.pipeline import allocator, data, display, folder, plots, processes, report, scoring, settings, used_files
+from fastreg.pipeline.data.listing import some
 from fastreg.pipeline.errors import PipelineError, printable
 from fastreg.pipeline.folder import RunFolder
 from fastreg.pipeline.trainer import Diverged, Record, Trainer
@@ -43,13 +44,18 @@ def _find_checkpoint(out: Path | None) -> tuple[Path | None, dict[str, Any] | No
     return out, RunFolder(out).read_checkpoint()
 
 
-def _finish(trainer: Trainer, dataset: data.Dataset, place: RunFolder) -> Record:
+def _finish(trainer: Trainer, dataset: data.Dataset, fingerprint: str, place: RunFolder) -> Record:
     """Score the test set and write the results. metrics.json comes last, and marks the run as finished."""
     if place.has(folder.METRICS):
         return place.read_metrics()
     saved_epoch = trainer.keep_best()
     model, scores = trainer.scores({"test": trainer.test})
     inputs = model.preprocess.inputs
+    with trainer.backend():
+        by_class = report.write(model, trainer.test, scoring.outcomes(model, trainer.test, trainer.share), place)
+    if data.is_photos(trainer.settings.data):
+        splits = {"test": trainer.test, "validation": trainer.validation, "train": trainer.train}
+        used_files.write(place, {name: split for name, split in splits.items() if split}, dataset.names)
     metrics = {
         **scores,
         "saved_epoch": saved_epoch,
@@ -62,15 +68,20 @@ def _finish(trainer: Trainer, dataset: data.Dataset, place: RunFolder) -> Record
             "classes": dataset.classes,
             "class_names": dataset.names,
             "scale": dataset.scale,
+            "test_scale": dataset.levels[1].scale,
+            "black": dataset.levels[0].black,
+            "deep_files": dataset.deep_files,
             "uint8_scale": dataset.uint8_scale,
             "mean": inputs.mean,
             "std": inputs.std,
+            "fingerprint": fingerprint,
         },
         "device": str(trainer.group.device),
         "processes": trainer.group.size,
         "threads": torch.get_num_threads(),
         "versions": {"fastreg": fastreg.__version__, "torch": str(torch.__version__)},
         "history": trainer.history,
+        "report": by_class,
     }
     place.write_tensors(folder.WEIGHTS, {name: tensor.cpu() for name, tensor in model.network.state_dict().items()})
     place.write(folder.CURVES, plots.draw_curves(metrics))
@@ -102,16 +113,11 @@ def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
     reading = (chosen.data, chosen.channels, chosen.image_size, partial(display.track_reading, console))
     if not state:
         dataset = data.load(*reading)
-    elif same := data.load_again(*reading, state["data"], state["scales"]):
+    elif same := data.load_again(*reading, state):
         dataset = same
     else:
         raise PipelineError(f"{chosen.data} no longer holds the data that the run in {out} was started on")
-    identity = {
-        "settings": asdict(chosen),
-        "data": dataset.fingerprint(),
-        "scales": dataset.scales,
-        "processes": group.size,
-    }
+    identity = {"settings": asdict(chosen), **dataset.identity(), "processes": group.size}
     if state and state["processes"] != group.size:
         raise PipelineError(f"the run in {out} used {state['processes']} processes, and this one has {group.size}")
 
@@ -120,8 +126,14 @@ def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
     trainer = Trainer(chosen, dataset, group, resuming=bool(state))
     console.print(
         f"Training the {chosen.recipe} recipe{f' from {chosen.model}' * chosen.pretrained} on "
-        f"{len(trainer.train.labels):,} images, with {chosen.impl} layers in {chosen.precision} on {group.device}."
+        f"{len(trainer.train.labels):,} images, with {chosen.impl} layers in {chosen.precision} on {group.device}"
+        f"{', compiled' * trainer.compiled}."
     )
+    counts = trainer.train.labels.bincount(minlength=dataset.classes).tolist()
+    listed = [f"{name}: {count:,}" for count, name in sorted(zip(counts, dataset.names, strict=True))]
+    console.print(printable(f"Training images in each class: {some(listed)}"))
+    if trainer.balanced:
+        console.print("The classes are imbalanced, so training draws each of them equally often.")
     if trainer.validation:
         origin = "of the validation folder" if dataset.validation else "that are held out"
         console.print(f"Validating on {len(trainer.validation.labels):,} images {origin}.")
@@ -136,7 +148,7 @@ def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
         group.on_first(lambda: claimed.enter_context(place.claim(resuming=bool(state))))
         try:
             _fit(trainer, identity, place, console)
-            metrics = group.on_first(lambda: _finish(trainer, dataset, place))
+            metrics = group.on_first(lambda: _finish(trainer, dataset, identity["data"], place))
         except Diverged as error:
             raise PipelineError(
                 f"{error}. {place.path / folder.CHECKPOINT} keeps the state of epoch {len(trainer.history)}; "
@@ -145,7 +157,9 @@ def _train(arguments: argparse.Namespace, group: processes.Group) -> None:
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"continue with --resume --out {shlex.quote(str(place.path))}") from None
     console.print(f"Weights of epoch {metrics['saved_epoch']}: {_describe(metrics)}")
-    console.print(printable(f"{folder.METRICS}, {folder.CURVES} and {folder.WEIGHTS} are in {place.path}"))
+    if "report" in metrics:  # a finished run of format 3 or older has none
+        report.show(console, metrics["report"])
+    console.print(printable(f"{', '.join(filter(place.has, folder.OUTPUTS))} are in {place.path}"))
 
 
 def run(arguments: argparse.Namespace) -> int:

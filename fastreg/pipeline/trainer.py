@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastreg
 from fastreg.augment import ImageAugment
-from fastreg.pipeline import pretrained, scoring
+from fastreg.pipeline import balance, pretrained, scoring
 from fastreg.pipeline.classifier import Classifier, Inputs
 from fastreg.pipeline.data import Dataset, Split, hold_out
+from fastreg.pipeline.data.photos import Photos
 from fastreg.pipeline.errors import PipelineError, first_line
 from fastreg.pipeline.models import build_model, fit_whitening
 from fastreg.pipeline.optimizers import build_optimizers, learning_rate
@@ -34,6 +35,7 @@ AUGMENTATIONS: dict[str, dict[str, Any]] = {
 
 _STEPS_PER_CHECK = 32  # reading the loss waits for the device, and for the other processes
 _WHITENING_IMAGES, _WHITENING_VALUES = 256, 2**22  # at most
+_COMPILE_PIXELS = 10**8
 _WEIGHTS, _ORDER, _NOISE = range(3)
 
 
@@ -41,13 +43,14 @@ class Diverged(PipelineError):
     """Training has produced a NaN or an infinity."""
 
 
-def _inputs(settings: Settings, train: Split) -> Inputs:
-    _, channels, height, width = train.images.shape
-    shape = (channels, settings.image_size or height, settings.image_size or width)
-    if not settings.pretrained:
-        return Inputs(shape)
-    mean, std = pretrained.normalisation(settings.model, channels)
-    return Inputs(shape, mean=mean, std=std)
+def _inputs(settings: Settings, dataset: Dataset) -> Inputs:
+    """Arrays were scaled when they were read, whereas files are scaled as they are used."""
+    _, channels, height, width = dataset.train.images.shape
+    deep = dataset.levels[0] if dataset.deep_files and isinstance(dataset.train.images, Photos) else None
+    mean, std = pretrained.normalisation(settings.model, channels) if settings.pretrained else (None, None)
+    return Inputs(
+        (channels, settings.image_size or height, settings.image_size or width), deep=deep, mean=mean, std=std
+    )
 
 
 def _augmentation(settings: Settings, inputs: Inputs, train: Split) -> ImageAugment:
@@ -55,11 +58,19 @@ def _augmentation(settings: Settings, inputs: Inputs, train: Split) -> ImageAugm
         **AUGMENTATIONS[settings.augment],
         output_size=inputs.shape[1:] if settings.augment == "photo" else None,
         horizontal_flip=settings.flip and settings.augment != "none",
-        rescale=inputs.uint8_scale if train.images.dtype == torch.uint8 else inputs.other_scale,
+        rescale=inputs.uint8_scale if train.images.dtype == torch.uint8 and not inputs.deep else 1.0,
         mean=inputs.mean,
         std=inputs.std,
         noise_std=settings.input_noise if settings.pretrained else 0,  # the other networks have a layer for it
     )
+
+
+def _compiles(settings: Settings, inputs: Inputs, images_in_epoch: int, device: torch.device) -> bool:
+    """fastreg's own networks fuse as they are. timm's need the compile backend, which a short run does not repay."""
+    if settings.compile != "auto":
+        return settings.compile == "on"
+    pixels = settings.epochs * images_in_epoch * math.prod(inputs.shape[1:])
+    return settings.pretrained and settings.impl == "fastreg" and device.type == "cpu" and pixels >= _COMPILE_PIXELS
 
 
 class Trainer:
@@ -84,21 +95,25 @@ class Trainer:
                 f"each process needs two images a step, but {group.size} share {len(self.train.labels)} training "
                 f"images in batches of {settings.batch_size}"
             )
+        self.balanced = settings.balance and balance.is_needed(self.train.labels)
         self.steps = len(self.train.labels) // (self.share * group.size)
 
         torch.manual_seed(self._seed(_WEIGHTS))
         nn = fastreg.nn if settings.impl == "fastreg" else torch.nn
-        inputs = _inputs(settings, self.train)
+        inputs = _inputs(settings, dataset)
         self.model = build_model(nn, settings, inputs.shape, dataset.classes, download=not resuming).to(group.device)
         self.classifier = Classifier(self.model, inputs, dataset.names, settings)
         if settings.model == "whitened":
             count = min(_WHITENING_IMAGES, math.ceil(_WHITENING_VALUES / math.prod(inputs.shape)))
-            with self._backend():
+            with self.backend():
                 images = self.classifier.preprocess(scoring.sample(self.train, count).pixels())
             fit_whitening(self.model, images)
         fastreg.weight_noise(self.model, settings.weight_noise)
         self.weights = fastreg.weights(self.model)
-        self.network: torch.nn.Module = self.model if group.size == 1 else DistributedDataParallel(self.model)
+        # Only training is compiled. Its batches all have one size, and scoring calls the plain model.
+        self.compiled = _compiles(settings, inputs, self.steps * self.share, group.device)
+        network: Any = torch.compile(self.model, backend="fastreg", dynamic=False) if self.compiled else self.model
+        self.network: torch.nn.Module = network if group.size == 1 else DistributedDataParallel(network)
         self.optimizers = build_optimizers(self.model, settings)
         self.augment = _augmentation(settings, inputs, self.train)
         self.stopper = fastreg.EarlyStopping(settings.early_stopping)
@@ -109,7 +124,7 @@ class Trainer:
     def _seed(self, *purpose: int) -> int:
         return int(np.random.SeedSequence(self.settings.seed, spawn_key=purpose).generate_state(1, np.uint64)[0])
 
-    def _backend(self) -> contextlib.AbstractContextManager:
+    def backend(self) -> contextlib.AbstractContextManager:
         return fastreg.backend("torch") if self.settings.impl == "torch" else contextlib.nullcontext()
 
     def _train_mode(self) -> None:
@@ -124,14 +139,15 @@ class Trainer:
         self._train_mode()
         buffers = [buffer.clone() for buffer in self.model.buffers()]
         try:
-            with self._backend():
+            with self.backend():
                 self._backward(torch.arange(self.share, device=self.group.device))
         except (RuntimeError, AssertionError) as error:
             if not self.settings.pretrained:
                 raise
             shape = self.classifier.preprocess.inputs.shape  # many of timm's networks have a smallest size
             raise PipelineError(
-                f"{self.settings.model} fails on images of shape {shape}: {first_line(error)}"
+                f"{self.settings.model} fails on images of shape {shape} ({first_line(error)}): "
+                f"it was made for --image-size {pretrained.image_size(self.settings.model)}"
             ) from error
         for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
             buffer.copy_(saved)
@@ -140,8 +156,11 @@ class Trainer:
         images, preprocess = self.train.images, self.classifier.preprocess
         if isinstance(images, Tensor) and images.shape[2:] == preprocess.size:
             return self.augment(images, indices)
-        images = self.train.take(indices).pixels()
+        images = preprocess.tensors(self.train.take(indices).pixels())
         return self.augment(images if self.settings.augment == "photo" else preprocess.frame(images))
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=self.settings.label_smoothing)
 
     def _backward(self, indices: Tensor) -> Tensor:
         """Take one batch's gradients. Returns its cross-entropy, accuracy, and loss with penalties."""
@@ -149,7 +168,7 @@ class Trainer:
         images, labels = self._augmented(indices), self.train.labels[indices]
         with torch.autocast(images.device.type, torch.bfloat16, enabled=settings.precision == "bfloat16"):
             logits = self.network(images)
-        loss = fit = torch.nn.functional.cross_entropy(logits.float(), labels, label_smoothing=settings.label_smoothing)
+        loss = fit = self.cross_entropy(logits.float(), labels)
         if settings.l1 or settings.l2:
             loss = loss + fastreg.penalty(self.weights, settings.l1, settings.l2)
         if settings.activity:
@@ -166,11 +185,11 @@ class Trainer:
         """The first `steps` steps of the next epoch."""
         epoch, group = len(self.history), self.group
         generator = torch.Generator().manual_seed(self._seed(_ORDER, epoch))
-        order = torch.randperm(len(self.train.labels), generator=generator)[: steps * group.size * self.share]
+        order = balance.order(self.train.labels, generator, self.balanced)[: steps * group.size * self.share]
         torch.manual_seed(self._seed(_NOISE, epoch, group.rank))
         self._train_mode()
         totals = torch.zeros(3, device=group.device)
-        with self._backend():
+        with self.backend():
             for step, indices in enumerate(order.view(steps, group.size, -1)[:, group.rank].to(group.device)):
                 totals += self._backward(indices)
                 rate = learning_rate(self.settings, epoch * self.steps + step, self.settings.epochs * self.steps)
@@ -202,17 +221,18 @@ class Trainer:
         """The model as it would be saved now, and its scores on each split."""
         model = self.classifier
         record: Record = {}
-        with self._backend():
+        with self.backend():
             if self.settings.recalibrate and self.settings.batch_norm:
                 if "test" in splits:
                     as_trained = scoring.score(model, self.test, "test", self.share)
                     record = {f"{key}_as_trained": value for key, value in as_trained.items()}
                 try:
-                    model = scoring.recalibrated(model, self.train, self.share)
+                    model = scoring.recalibrated(model, self.train, self.share, self.balanced)
                 except ValueError as error:
                     raise Diverged(str(error)) from error
             for name, split in splits.items():
-                record = scoring.score(model, split, name, self.share) | record
+                # Early stopping must not prefer the epoch that ignores the rare classes.
+                record = scoring.score(model, split, name, self.share, self.balanced and name == "validation") | record
         self._check_finite("the loss on clean images", record.values())
         return model, record
 

@@ -7,7 +7,7 @@ import torch
 
 from fastreg.cli import main
 from fastreg.pipeline import plots
-from tests.pipeline.toy import toy_arrays
+from tests.pipeline.toy import DRAWINGS, toy_arrays
 
 
 @pytest.fixture(autouse=True)
@@ -15,10 +15,22 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_pictures(request, monkeypatch):
+    """Drawing takes longer than a toy run trains. A test that looks at the pictures asks for the `pictures` fixture."""
+    if "pictures" not in request.fixturenames:
+        for name in DRAWINGS:
+            monkeypatch.setattr(plots, name, lambda *_: b"")
+
+
 @pytest.fixture
-def toy(tmp_path, monkeypatch):
-    """The flags of a run that takes a moment. Drawing its curves would take longer than training."""
-    monkeypatch.setattr(plots, "draw_curves", lambda metrics: b"")
+def pictures():
+    pass
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """The flags of a run that takes a moment."""
     np.savez(tmp_path / "toy.npz", **toy_arrays())
     return [
         "--data",

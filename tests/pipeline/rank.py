@@ -11,6 +11,7 @@ from fastreg.cli import main
 from fastreg.pipeline import plots
 from fastreg.pipeline.folder import RunFolder
 from fastreg.pipeline.trainer import Trainer
+from tests.pipeline.toy import DRAWINGS
 
 seen = {}
 backward, run_epoch = Trainer._backward, Trainer.run_epoch
@@ -43,7 +44,7 @@ def train(*flags):
 
 shared_store, rank, size = next(dist.rendezvous("env://"))
 with (
-    mock.patch.object(plots, "draw_curves", return_value=b""),
+    mock.patch.multiple(plots, **dict.fromkeys(DRAWINGS, lambda *_: b"")),
     mock.patch.object(RunFolder, "write", autospec=True, side_effect=RunFolder.write) as write,
 ):
     with mock.patch.object(Trainer, "_backward", watched_backward):

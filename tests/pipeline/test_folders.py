@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastreg.pipeline import data
-from fastreg.pipeline.data import photos
+from fastreg.pipeline.data import listing, photos
 from fastreg.pipeline.errors import PipelineError
 from tests.pipeline.toy import COLOURS, write_photos
 
@@ -33,9 +33,8 @@ def test_clutter_links_and_other_spellings_change_nothing():
     (root / unicodedata.normalize("NFD", "grün")).symlink_to(Path("elsewhere").absolute())
     (root / "blue" / "loop").symlink_to(root.absolute())
     (root / "赤" / "9.PNG").rename(root / "赤" / "9 صورة.jpg")
-    (root / "empty").mkdir()
     junk = ".DS_Store blue/._0.jpg blue/Thumbs.db blue/desktop.ini blue/@eaDir/0.jpg __MACOSX/blue/0.jpg .cache/0.png"
-    for name in [*junk.split(), "runs/train-1/checkpoint.pt", "runs/train-1/curves.png"]:
+    for name in [*junk.split(), "blue/run/checkpoint.pt", "blue/run/curves.png", "赤/checkpoint.pt"]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(b"junk")
     messy = data.load("messy")
@@ -44,8 +43,63 @@ def test_clutter_links_and_other_spellings_change_nothing():
     (root / "blue" / "new.HEIC").touch()
     (root / "loose.jpg").touch()
     notes = data.load("messy").notes
-    assert "not JPEG, PNG, WebP, BMP or GIF: 1, such as " + str(root / "blue" / "new.HEIC") in notes[0]
+    assert "not JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF: 1, such as " + str(root / "blue" / "new.HEIC") in notes[0]
     assert "in no class's folder: 1, such as " + str(root / "loose.jpg") in notes[1]
+
+
+@pytest.mark.parametrize("root", ["photos", "photos/train", "photos/training_set/training_set"])
+def test_a_class_folder_without_images_is_named(root):
+    write_photos(root)
+    Path(root, "empty").mkdir()
+    Path(root, "unread").mkdir(), Path(root, "unread/0.heic").touch()
+    dataset = data.load("photos")
+    assert dataset.names == list(COLOURS)
+    assert "Skipped folders that hold no image, and so are no class: empty, unread" in dataset.notes
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        "training_set test_set",
+        "seg_train/seg_train seg_test/seg_test",
+        "TrainData TestData",
+        "trainset Test",
+        "train2017 test2017",
+    ],
+)
+def test_splits_are_known_by_a_word_in_their_names(splits):
+    for name, count in zip(splits.split(), (4, 2), strict=True):
+        write_photos(f"photos/{name}", count)
+    dataset = data.load("photos")
+    assert (dataset.names, len(dataset.train.labels), len(dataset.test.labels)) == (list(COLOURS), 12, 6)
+
+
+def touch(files):
+    for number, name in enumerate(files.split()):
+        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), number).save(Path("photos", name), "PNG")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "freight_train/a/0.png freight_train/b/0.png test_tube/c/0.png bus/0.png car/0.png",
+        "cat/images/0.png cat/images/1.png dog/images/0.png",
+        "cat/tabby/0.png cat/manx/0.png dog/pug/0.png dog/collie/0.png",
+    ],
+)
+def test_classes_may_have_folders_of_their_own(files):
+    touch(files)
+    assert data.load("photos").names == sorted({name.partition("/")[0] for name in files.split()})
+
+
+@pytest.mark.parametrize("extra", ["cat/a/9.tif", "dog/a/9.png dog/b/9.png"])
+def test_a_run_of_format_3_finds_the_files_that_it_found_then(extra):
+    touch(f"cat/a/0.png cat/b/0.png dog/0.png dog/1.png {extra}")
+    then = listing.read(data.list_files("photos", older=True), 2, lambda items, _: items)
+    assert not any(path.endswith(".tif") for path in then.train.images.digests)
+    again = data.load_again("photos", "auto", 2, lambda items, _: items, {"data": then.fingerprint()})
+    assert again.test.images.paths == then.test.images.paths
 
 
 @pytest.mark.parametrize(
@@ -88,22 +142,25 @@ def test_train_may_be_a_class():
         ("train/0.png test/0.png", "needs a train folder with a folder for each class"),
         ("val/cat/0.png test/cat/0.png", "needs a train folder"),
         ("train/cat/0.png train/dog/0.png extra/0.png", "could be a split or a class beside extra"),
+        ("lernen/cat/0.png lernen/dog/0.png prüfen/cat/0.png", "both hold cat, .* rename splits to train, val"),
+        ("a/x/cat/0.png a/x/dog/0.png b/y/cat/0.png b/y/dog/0.png", "a and b both hold cat, dog"),
+        ("cat/train/0.png cat/test/0.png dog/train/0.png dog/test/0.png", "could be splits or classes"),
+        ("train_a/cat/0.png train_a/dog/0.png train_b/cat/0.png train_b/dog/0.png", "could be splits or classes"),
+        ("training_set/0.png training_set/1.png test_set/0.png", "needs a train folder"),
         ("0.png 1.png", "is not a data set: --data takes sample, fashion-mnist, a folder with a folder of JPEG"),
         ("cat/0.heic dog/0.heic", "is not a data set"),
     ],
 )
 def test_a_layout_that_cannot_be_used_names_the_cause(files, cause):
-    for name in files.split():
-        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("L", (2, 2)).save(Path("photos", name), "PNG")
+    touch(files)
     with pytest.raises(PipelineError, match=cause):
         data.load("photos")
 
 
 def test_a_file_of_another_kind_gets_the_list_of_kinds(refused):
-    Path("labels.csv").write_text("file,class\n")
+    Path("labels.json").write_text("{}")
     shutil.make_archive("photos", "zip", write_photos("photos", 1))
-    for name in ("labels.csv", "photos.zip", "photos/blue/0.jpg"):
+    for name in ("labels.json", "photos.zip", "photos/blue/0.jpg"):
         assert f"{name} is not a data set: --data takes {data.KINDS}" in refused("train", "--data", name)
 
 

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ from PIL import Image
 
 import fastreg
 from fastreg.cli import COMMANDS, main, parse
-from fastreg.pipeline import data, load, plots
+from fastreg.pipeline import data, load
 from fastreg.pipeline.errors import PipelineError
 from fastreg.pipeline.trainer import Trainer
 from tests.pipeline.test_npz import Tripwire
@@ -21,8 +22,7 @@ SMALL = ["--data", "photos", "--width", "4", "--batch-size", "8", "--device", "c
 
 
 @pytest.fixture(autouse=True)
-def _quickly(monkeypatch):
-    monkeypatch.setattr(plots, "draw_curves", lambda metrics: b"")
+def _no_kernels():
     with fastreg.backend("torch"):  # these tests are of the pipeline, and kernels take long to compile
         yield
 
@@ -112,6 +112,26 @@ def test_a_run_on_arrays_takes_images_in_the_right_units_or_refuses(train, toy, 
         assert "image files do not match" in refused("predict", run.path, "any.png")
 
 
+@pytest.mark.parametrize(("low", "kind"), [(0, "folders"), (29_500, "folders"), (29_500, "arrays")])
+def test_sixteen_bit_images_are_learnt_whatever_part_of_the_range_they_use(train, predict, low, kind):
+    arrays = toy_arrays()
+    arrays |= {key: arrays[key].astype(np.uint16) * 120 // 255 + low for key in ("x_train", "x_test")}
+    np.savez("deep.npz", **arrays)
+    for split in ("train", "test"):
+        for number, (image, label) in enumerate(zip(arrays[f"x_{split}"], arrays[f"y_{split}"], strict=True)):
+            (place := Path("photos", split, str(label))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(place / f"{number}.png")
+    source = "photos" if kind == "folders" else "deep.npz"
+    run = train(*SMALL, "--data", source, "--recipe", "best", "--epochs", "5", "--precision", "bfloat16")
+    assert run.metrics["test_accuracy"] > 0.9
+    lines, _ = predict(run.path, *Path("photos/test").glob("*/*"))
+    assert np.mean([Path(path).parent.name == label for path, label, _ in lines]) == run.metrics["test_accuracy"]
+    assert train("--resume", out=run.path).metrics == run.metrics
+    if low:
+        Image.new("L", (7, 9)).save("eight.png")
+        assert "8 bits" in predict(run.path, "eight.png", status=1)[1][0]
+
+
 @pytest.fixture
 def stored():
     return Path(shutil.copytree(ROOT / "tests/stored/0.2.0", "run"))
@@ -121,7 +141,49 @@ def test_a_bad_file_does_not_stop_the_others_and_names_stay_text(predict, stored
     Image.new("RGB", (30, 20)).save(odd := os.fsdecode(b"a\tb\n\x1b[31m\xe9.png"))
     lines, errors = predict(stored, "gone.png", odd, stored / "weights.pt", status=1)
     assert [line[0] for line in lines] == [r"a\tb\n\x1b[31m\udce9.png"]
-    assert "gone.png cannot be read" in errors[0] and "weights.pt is damaged, or is not a JPEG" in errors[1]
+    gone, damaged = sorted(errors)
+    assert "gone.png cannot be read" in gone and "weights.pt is damaged, or is not a JPEG" in damaged
+
+
+def test_folders_are_searched_and_the_likeliest_classes_are_listed(predict, stored, refused):
+    write_photos("photos", 2), Path("photos/notes.txt").touch(), Path("empty").mkdir()
+    lines, (note,) = predict(stored, "photos", "--top-k", "9")
+    assert [line[0] for line in lines] == sorted(map(str, Path("photos").glob("*/*")))
+    assert "skipped" in note and "notes.txt" in note
+    model, path = load(stored), lines[0][0]
+    expected = model(path)[0].softmax(0).detach().sort(descending=True)
+    assert lines[0][1::2] == [model.classes[label] for label in expected.indices]
+    assert list(map(float, lines[0][2::2])) == pytest.approx(expected.values.tolist(), abs=1e-4)
+    assert "holds no JPEG" in refused("predict", stored, "empty")
+    assert "--top-k must be" in refused("predict", stored, "photos", "--top-k", "0")
+
+
+def test_names_in_a_csv_stay_text(predict, stored, refused):
+    names = ["=1+1.png", "-a.png", "@b.png", " +c.png", 'd;=e,"f"\n.png', "赤.png"]
+    for name in names:
+        Image.new("L", (4, 4)).save(name)
+    metrics = json.loads((stored / "metrics.json").read_text())
+    metrics["data"]["class_names"] = ["=A1", "+b", "c"]
+    (stored / "metrics.json").write_text(json.dumps(metrics))
+    assert main(["predict", str(stored), "--csv", "out.csv", "--top-k", "3", "--", *names]) == 0
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["file", "label", "probability", "label_2", "probability_2", "label_3", "probability_3"]
+    assert [row[0] for row in rows] == [f"./{name}" for name in names[:4]] + names[4:]
+    assert all(sorted(row[1::2]) == ["'+b", "'=A1", "c"] for row in rows)
+    assert "has to end in .csv" in refused("predict", stored, "--csv", "赤.png", "@b.png")
+
+
+def test_the_loaded_model_takes_paths_and_pil_images(stored):
+    model, paths = load(stored), sorted(write_photos("photos", 2).glob("*/*.PNG"))
+    expected = model(paths)
+    (exif := Image.Exif())[0x0112] = 3
+    Image.fromarray(pixels(paths[0]).permute(1, 2, 0).numpy()[::-1, ::-1]).save("turned.png", exif=exif)
+    with Image.open("turned.png") as turned, Image.open(paths[1]) as second:
+        torch.testing.assert_close(model([turned, second.convert("RGBA"), str(paths[2])]), expected)
+        torch.testing.assert_close(model(turned), model(paths[0]))
+    with pytest.raises(PipelineError, match="gone.png cannot be read"):
+        model("gone.png")
 
 
 @pytest.mark.parametrize(
@@ -165,4 +227,5 @@ def test_help_shows_defaults_and_an_example_that_parses(command, capsys, monkeyp
     printed = capsys.readouterr().out
     assert parse(printed.partition("example: fastreg ")[2].partition("\n")[0].split()).command == command
     expected = {"train": "(default: 0.0001; best 0.005; fast", "ablate": "learning rate (default: 0.002)"}
+    expected["export"] = "FILE.onnx"
     assert expected.get(command, "(default: ") in printed

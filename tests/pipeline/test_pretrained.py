@@ -6,7 +6,7 @@ import torch
 
 import fastreg
 from fastreg.cli import main
-from fastreg.pipeline import load, plots
+from fastreg.pipeline import load
 from fastreg.pipeline.models import build_model
 from fastreg.pipeline.optimizers import build_optimizers
 from fastreg.pipeline.recipes import RECIPES
@@ -18,7 +18,6 @@ RESNET, CPU = "resnet18.a1_in1k", torch.device("cpu")
 
 
 def test_resnet18_is_fine_tuned_and_then_needs_no_download(train, monkeypatch, capsys):
-    monkeypatch.setattr(plots, "draw_curves", lambda metrics: b"")
     write_photos("photos", 50)
     flags = [
         "--model",
@@ -64,6 +63,14 @@ def test_class_folders_choose_the_recipe():
     assert (recipe(data="sample"), recipe(data="sample", model=f"timm/{RESNET}")) == ("reference", "finetune")
 
 
+def test_a_network_gets_the_image_size_that_it_was_trained_on(refused, toy, monkeypatch):
+    assert resolve({"model": "timm/eca_halonext26ts"}, CPU).image_size == 256
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
+    flags = ["--model", "timm/eca_halonext26ts", "--image-size", "40", "--impl", "torch", "--batch-size", "2"]
+    assert "it was made for --image-size 256" in refused("train", *toy[:2], *flags)
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_every_parameter_of_a_transformer_is_optimized_once(optimizer):
     settings = resolve({"model": "timm/test_vit", "optimizer": optimizer}, CPU)
@@ -78,6 +85,7 @@ def test_every_parameter_of_a_transformer_is_optimized_once(optimizer):
     [
         ("--model timm/resnet18.a1_in1", f"did you mean timm/{RESNET}?"),
         ("--model timm/hf-hub:timm/resnet18", "timm has no pretrained network called hf-hub:"),
+        ("--model timm/qwen3_vit_88m_enc", "is an encoder with no last layer"),
         ("--recipe finetune --recalibrate", "needs a --norm-momentum above 0"),
         ("--recipe finetune --no-batch-norm", "--batch-norm does not apply to timm/"),
     ],

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 from fastreg.cli import main
 from fastreg.pipeline import data, folder
+from fastreg.pipeline.data.scale import Levels
 from fastreg.pipeline.trainer import Trainer
 from tests.pipeline.toy import SUBPROCESS, same_weights, toy_arrays, untimed
 
@@ -38,7 +40,7 @@ def assert_same_run(first, second):
     assert untimed(first.metrics) == untimed(second.metrics)
 
 
-@pytest.mark.parametrize("write", range(1, 7))  # three checkpoints, the weights, the curves, the metrics
+@pytest.mark.parametrize("write", range(1, 9))  # three checkpoints, three pictures, the weights, the metrics
 def test_an_interruption_in_any_write_changes_nothing(train, toy, monkeypatch, capsys, write):
     unbroken = train(*toy, *STOCK)
     interrupt_at(monkeypatch, os, "fsync", write)
@@ -102,12 +104,12 @@ def test_a_run_of_format_1_goes_on_with_the_scales_and_flips_that_it_began_with(
 ):
     np.savez("toy.npz", **{key: pixels.get(key, np.asarray)(array) for key, array in toy_arrays().items()})
     with monkeypatch.context() as patch:
-        patch.setattr(data.arrays, "choose_scales", lambda *_: scales)
+        patch.setattr(data, "assemble", partial(data.assemble, levels=tuple(map(Levels, scales))))
         unbroken = train(*toy, *STOCK, "--flip", "--no-stratify")
         interrupt_at(patch, Trainer, "run_epoch", 2)
         assert main(["train", *toy, *STOCK, "--flip", "--no-stratify", "--out", "old"]) == 130
     state = torch.load("old/checkpoint.pt") | {"format": 1}
-    del state["scales"]
+    del state["scales"], state["black"], state["deep_files"]
     for newer in ("flip", "image_size", "average_flips", "average_shifts", "stratify"):
         del state["settings"][newer]
     torch.save(state, "old/checkpoint.pt")

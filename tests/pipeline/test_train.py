@@ -22,18 +22,19 @@ STOCK = ["--impl", "torch"]  # for tests of the loop itself, which then compile 
 
 
 @pytest.mark.filterwarnings("ignore:Using padding=.same.")
-def test_the_sample_trains_on_the_kernels_and_its_weights_load_into_plain_torch(capsys):
+def test_the_sample_trains_on_the_kernels_and_its_weights_load_into_plain_torch(capsys, pictures):
     with fastreg.backend("numba"):
         assert main(["train", "--epochs", "2", "--device", "cpu"]) == 0
     printed, metrics = capsys.readouterr().out, json.loads(Path("runs/train-1/metrics.json").read_text())
     assert "bundled sample" in printed
     assert "56/56" in printed
-    assert metrics["format"] == 3
+    assert metrics["format"] == 4
     assert "divided by 255" in printed
     assert [record["epoch"] for record in metrics["history"]] == [1, 2]
     assert metrics["test_accuracy"] > 0.55
     assert metrics["history"][-1]["validation_accuracy"] > 0.55
-    assert matplotlib.image.imread("runs/train-1/curves.png").std() > 0
+    for picture in ("curves", "confusion", "mistakes"):
+        assert matplotlib.image.imread(f"runs/train-1/{picture}.png").std() > 0
 
     nn = torch.nn
     plain = nn.Sequential()
@@ -137,6 +138,33 @@ def test_statistics_that_lag_do_not_spoil_a_short_run(train, toy, flags):
         *flags,
     ]
     assert train(*toy, *STOCK, *flags, "--augment", "none").metrics["test_accuracy"] > 0.9
+
+
+def test_a_rare_class_is_learnt_by_default(train, toy):
+    rng, arrays = np.random.default_rng(0), {}
+    for split, counts in (("train", (500, 15)), ("test", (100, 100))):
+        labels = np.repeat([0, 1], counts)
+        brightness = rng.normal(100 + 40 * labels, 20)  # two deviations apart: at best 84% of each class is found
+        arrays |= {
+            f"x_{split}": brightness[:, None, None] + rng.normal(0, 5, (len(labels), 4, 4)),
+            f"y_{split}": labels,
+        }
+    np.savez("toy.npz", **arrays)
+    flags = [*toy, *STOCK, "--batch-size", "64", "--epochs", "4", "--lr", "0.01", "--augment", "none"]
+    run, plain = train(*flags), train(*flags, "--no-balance")
+    assert "imbalanced" in run.printed and "imbalanced" not in plain.printed
+    assert min(row["recall"] for row in run.metrics["report"]["classes"]) > 0.7
+    assert plain.metrics["report"]["classes"][1]["recall"] < 0.5
+
+    validation = data.hold_out(data.load("toy.npz").train, 0.1, stratify=True)[1]
+    logits = fastreg.pipeline.load(run.path)((validation.images * 255).round().byte())
+    weight = 1 / validation.labels.bincount()
+    expected = torch.nn.functional.cross_entropy(logits, validation.labels, weight).item()
+    assert run.metrics["history"][-1]["validation_loss"] == pytest.approx(expected, rel=0.05)
+
+
+def test_balanced_classes_train_as_they_do_without_balancing(train, toy):
+    assert same_weights(train(*toy, *STOCK).weights, train(*toy, *STOCK, "--no-balance").weights)
 
 
 def test_the_recorded_runs_keep_their_settings():

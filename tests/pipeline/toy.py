@@ -11,6 +11,7 @@ from PIL import Image
 from fastreg.pipeline.data.idx import NAMES
 
 ROOT = Path(__file__).parents[2]
+DRAWINGS = ("draw_curves", "draw_confusion", "draw_mistakes")
 SUBPROCESS = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")]), "OMP_NUM_THREADS": "1"}
 
 

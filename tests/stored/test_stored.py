@@ -6,6 +6,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -57,7 +58,8 @@ def test_a_checkpoint_resumes_and_a_finished_run_is_reported(release, tmp_path, 
 @holding("metrics.json")
 def test_a_run_loads_and_predicts(release, tmp_path, capsys):
     metrics, model = read(release / "metrics.json"), fastreg.pipeline.load(release)
-    test = data.load(str(release / "images.npz")).test
+    with np.load(release / "images.npz") as arrays:
+        test = data.load(str(release / "images.npz")).test._replace(images=torch.from_numpy(arrays["x_test"][:, None]))
     scores = scoring.score(model, test, "test", 8)
     assert scores == pytest.approx({key: metrics[key] for key in scores}, rel=1e-4)
     assert model.classes == metrics["data"].get("class_names", ["0", "1", "2"])
@@ -68,6 +70,14 @@ def test_a_run_loads_and_predicts(release, tmp_path, capsys):
     expected = model(test.images[:1])[0].softmax(0).detach()
     assert (printed_path, name) == (path, model.classes[expected.argmax()])
     assert float(probability) == pytest.approx(float(expected.max()), abs=1e-4)
+
+
+@holding("metrics.json")
+def test_a_run_is_evaluated_on_the_test_set_that_it_had(release, tmp_path):
+    assert main(["evaluate", str(release), "--data", str(release / "images.npz"), "--out", str(tmp_path)]) == 0
+    metrics, report = read(release / "metrics.json"), read(tmp_path / "report.json")["report"]
+    assert (report["accuracy"], report["images"]) == (metrics["test_accuracy"], metrics["data"]["test_images"])
+    assert report["loss"] == pytest.approx(metrics["test_loss"], rel=1e-4)
 
 
 @holding("ablation.json")

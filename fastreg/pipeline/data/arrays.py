@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastreg.pipeline.data.dataset import Dataset, Split, hold_out_test
 from fastreg.pipeline.data.payload import Arrays, Named
-from fastreg.pipeline.data.scale import Scales, choose_scales, uint8_scale
+from fastreg.pipeline.data.scale import Levels, check_fits, check_same_scale, choose_levels, fits_uint8, uint8_scale
 from fastreg.pipeline.errors import PipelineError
 
 MAX_CLASSES = 100_000
@@ -37,22 +37,18 @@ def _channels_last(images: Named, channels: str) -> np.ndarray:
     return array.transpose(0, 2, 3, 1) if channels == "first" else array
 
 
-def _fits_uint8(array: np.ndarray) -> bool:
-    if array.dtype == np.uint8:
-        return True
-    return array.min() >= 0 and array.max() <= 255 and np.array_equal(array.astype(np.uint8), array)
-
-
-def _tensor(array: np.ndarray, scale: float) -> Tensor:
-    if scale == 1 / 255 and _fits_uint8(array):
+def _tensor(array: np.ndarray, levels: Levels) -> Tensor:
+    if levels.black:
+        return levels.apply(torch.from_numpy(array.astype(np.float32, order="C"))).permute(0, 3, 1, 2)
+    if levels.scale == 1 / 255 and fits_uint8(array):
         array = np.ascontiguousarray(array, np.uint8)
     else:
-        array = np.multiply(array, scale, dtype=np.float32, order="C")
+        array = np.multiply(array, levels.scale, dtype=np.float32, order="C")
     return torch.from_numpy(array).permute(0, 3, 1, 2)
 
 
-def _images(splits: list[Named], channels: str, scales: Scales | None) -> tuple[list[Tensor], Scales]:
-    """The training images, and the test images if there are any."""
+def _images(splits: list[Named], channels: str) -> list[np.ndarray]:
+    """The training images, and the test images if there are any, as checked arrays (N, H, W, C)."""
     train, test = splits[0], splits[-1]
     arrays = [_channels_last(images, channels) for images in splits]
     if arrays[0].shape[1:] != arrays[-1].shape[1:]:
@@ -62,8 +58,7 @@ def _images(splits: list[Named], channels: str, scales: Scales | None) -> tuple[
     for name, array in splits:
         if not max(-float(array.min()), float(array.max())) <= float(np.finfo(np.float32).max):
             raise PipelineError(f"{name} holds NaN or infinite values")
-    scales = scales or choose_scales(train, test)
-    return list(map(_tensor, arrays, scales)), scales
+    return arrays
 
 
 def _texts(labels: Named) -> list[str]:
@@ -112,9 +107,28 @@ def _labels(labels: Named, images: Named) -> tuple[np.ndarray, int | None]:
     return values.astype(np.int64), None
 
 
-def assemble(arrays: Arrays, channels: str, scales: Scales | None = None) -> Dataset:
+def new_split(images: Named, labels: Named, channels: str, levels: Levels, names: list[str]) -> Split:
+    """Other data for a finished run, in that run's units and with its classes."""
+    (array,) = _images([images], channels)
+    check_fits(images, levels)
+    if _is_text(labels):
+        numbers, texts = {name: number for number, name in enumerate(names)}, _texts(labels)
+        if unknown := set(texts) - numbers.keys():
+            raise PipelineError(f"{labels.name} has the label {min(unknown)!r}, which no training image has")
+        labels = Named(labels.name, np.array([numbers[text] for text in texts]))
+    indices, _ = _labels(labels, images)
+    if indices.max() >= len(names):
+        raise PipelineError(f"{labels.name} has the label {indices.max()}, but the run has {len(names)} classes")
+    return Split(_tensor(array, levels), torch.from_numpy(indices))
+
+
+def assemble(arrays: Arrays, channels: str, levels: tuple[Levels, Levels] | None = None) -> Dataset:
     images, labels = (list(filter(None, splits)) for splits in (arrays[::2], arrays[1::2]))
-    pixels, scales = _images(images, channels, scales)
+    checked = _images(images, channels)
+    if levels is None:
+        check_same_scale(images[0], images[-1])
+        levels = (chosen := choose_levels(images[0]), chosen)
+    pixels = list(map(_tensor, checked, levels))
     labels, names = _numbered(labels) if any(map(_is_text, labels)) else (labels, [])
     (y_train, width), (y_test, test_width) = (_labels(labels[split], images[split]) for split in (0, -1))
     train_name, test_name = labels[0].name, labels[-1].name
@@ -133,4 +147,6 @@ def assemble(arrays: Arrays, channels: str, scales: Scales | None = None) -> Dat
         train, test, note = hold_out_test(train, train_name)
         notes.append(note)
     names = names or [str(number) for number in range(high + 1)]
-    return Dataset(train, test, names, scales, uint8_scale(arrays.x_train, scales[0]), notes=tuple(notes))
+    dtype, for_uint8 = arrays.x_train.array.dtype, uint8_scale(arrays.x_train, levels[0])
+    sixteen_bits = dtype.kind in "iu" and dtype.itemsize == 2
+    return Dataset(train, test, names, levels, for_uint8, notes=tuple(notes), deep_files=sixteen_bits)

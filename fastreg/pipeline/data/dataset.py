@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastreg.pipeline.data.decoding import Decoded
 from fastreg.pipeline.data.photos import Photos
-from fastreg.pipeline.data.scale import Scales
+from fastreg.pipeline.data.scale import Levels
 from fastreg.pipeline.errors import PipelineError
 
 TEST_SHARE = 0.1
@@ -24,7 +25,7 @@ class Split(NamedTuple):
     def to(self, device: torch.device) -> "Split":
         return Split(self.images.to(device), self.labels.to(device))
 
-    def pixels(self) -> Tensor | list[Tensor]:
+    def pixels(self) -> Tensor | list[Decoded]:
         return self.images.decode() if isinstance(self.images, Photos) else self.images
 
 
@@ -33,11 +34,11 @@ class Dataset:
     train: Split
     test: Split
     names: list[str]  # of the classes
-    scales: Scales
+    levels: tuple[Levels, Levels]  # of the training and the test images, which differ only in runs of format 1
     uint8_scale: float | None  # the factor from a uint8 image to the network's input, where the data tells it
     validation: Split | None = None
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
-    files_digest: str | None = None
+    deep_files: bool = False  # whether those levels apply to image files of more than 8 bits
 
     @property
     def classes(self) -> int:
@@ -46,18 +47,27 @@ class Dataset:
     @property
     def scale(self) -> float:
         """The factor from the file's values to the network's input."""
-        return self.scales[0]
+        return self.levels[0].scale
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.train.images.shape, self.classes)).encode())
+        files = b""
+        if isinstance(self.train.images, Photos):
+            files = hashlib.sha256(b"".join(self.train.images.digests.values())).hexdigest().encode()
         for images, labels in filter(None, (self.train, self.test, self.validation)):
-            digest.update(
-                self.files_digest.encode()
-                if self.files_digest
-                else images.permute(0, 2, 3, 1).contiguous().numpy().data
-            )
+            digest.update(files or images.permute(0, 2, 3, 1).contiguous().numpy().data)
             digest.update(labels.numpy().data)
         return digest.hexdigest()
+
+    def identity(self) -> dict[str, Any]:
+        """What a run stores, so that `load_again` reads the data the same way and knows that it has not changed."""
+        scales = tuple(levels.scale for levels in self.levels)
+        return {
+            "data": self.fingerprint(),
+            "scales": scales,
+            "black": self.levels[0].black,
+            "deep_files": self.deep_files,
+        }
 
 
 def hold_out(split: Split, share: float, stratify: bool = False) -> tuple[Split, Split | None]:

@@ -1,84 +1,55 @@
-"""Decodes image files, however they were saved, into small upright RGB tensors."""
+"""Decodes images, however they were saved, into small upright tensors."""
 
-import functools
-import io
-import struct
+import contextlib
+import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image
 from torch import Tensor
 
-from fastreg.pipeline.errors import PipelineError, first_line
+from fastreg.pipeline.data import colours, opening
+from fastreg.pipeline.data.colours import DeepImage
 
+S = TypeVar("S")
 T = TypeVar("T")
 Size = tuple[int, int]  # height, width
+Source = str | os.PathLike | Image.Image
+Decoded = Tensor | DeepImage  # a tensor is uint8 (3, H, W)
 
-KINDS = "JPEG, PNG, WebP, BMP or GIF"
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif")
-MAX_PIXELS = 2**27  # room for a 108-megapixel camera
-
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")  # found by content, since downloads often have the wrong suffix
 _MAX_THREADS = 8
 _FILES_AT_ONCE = 256
+_STRIP_PIXELS = 2**20
+_LARGE_PIXELS = 2**24
+_ONE_LARGE_IMAGE = threading.Lock()  # larger ones are decoded one at a time, which bounds the memory
 _DRAFT_MARGIN = 3  # a JPEG is decoded at a half, a quarter or an eighth while that leaves this many times the size
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _UPRIGHT = {orientation: Image.Transpose[turn] for orientation, turn in enumerate(_TURNS, 2)}
+_SIDEWAYS, _BOTTOM_FIRST = (5, 6, 7, 8), (3, 4, 7, 8)  # EXIF orientations
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
-    """The image, of which only the header has been read."""
-    too_large = PipelineError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels")
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError as error:
-        raise PipelineError(f"{path} is damaged, or is not a {KINDS} image") from error
-    except Exception as error:  # Pillow's parsers raise whatever they meet
-        raise PipelineError(f"{path} cannot be read: {getattr(error, 'strerror', '') or first_line(error)}") from error
-
-
-def _upright(image: Image.Image) -> Image.Image:
+def _orientation(image: Image.Image) -> int:
     """ImageOps.exif_transpose also rewrites the other tags, and fails on some that cameras write."""
     try:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, struct.error):  # viewers ignore damaged metadata too
-        turn = None
-    return image if turn is None else image.transpose(turn)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # viewers ignore damaged metadata too, whatever the damage
+        return 1
+    return orientation if orientation in _UPRIGHT else 1
 
 
-@functools.lru_cache(8)
-def _from_inks(profile: bytes) -> ImageCms.ImageCmsTransform | None:
-    try:
-        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
-    except ImageCms.PyCMSError:  # such as the RGB profile that a conversion left behind
-        return None
-
-
-def _rgb(image: Image.Image) -> Image.Image:
-    """Eight bits a channel, on white where it is transparent."""
-    if image.mode.startswith("I"):  # 16-bit gray, which convert() would clip at 255
-        levels = (np.arange(2**16) / 257).round().astype(np.uint8)
-        if "transparency" in image.info:
-            levels[image.info["transparency"]] = 255
-        image = Image.fromarray(levels[np.asarray(image)])
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")) and (transform := _from_inks(profile)):
-        return transform.apply(image)
-    if image.has_transparency_data:
-        image, white = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-        white.paste(image, mask=image)
-        return white
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _upright_rows(image: Image.Image, orientation: int, start: int, stop: int) -> Image.Image:
+    """These rows of the upright image, without turning the rest."""
+    sideways = orientation in _SIDEWAYS
+    if orientation in _BOTTOM_FIRST:
+        rows = image.width if sideways else image.height
+        start, stop = rows - stop, rows - start
+    strip = image.crop((start, 0, stop, image.height) if sideways else (0, start, image.width, stop))
+    return strip.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else strip
 
 
 def centre_box(height: int, width: int, size: Size) -> tuple[slice, slice]:
@@ -89,37 +60,75 @@ def centre_box(height: int, width: int, size: Size) -> tuple[slice, slice]:
     return slice(top, top + rows), slice(left, left + columns)
 
 
-def _shrunk(image: Image.Image, size: Size) -> Image.Image:
-    """The centre box at no more than `size`, and up to half as much again on either side of it for random crops."""
-    spans = []
-    for box, side in zip(centre_box(image.height, image.width, size), size, strict=True):
-        kept = min(side, box.stop - box.start)
-        step = (box.stop - box.start) / kept
-        margin = min(box.start * kept // (box.stop - box.start), kept // 2)
-        spans.append((kept + 2 * margin, max(0, box.start - margin * step), box.stop + margin * step))
+def _kept_span(box: slice, side: int, length: int) -> tuple[int, float, float]:
+    """Along one axis: the new length, and where it starts and ends in the image.
+
+    The centre box shrinks to no more than `side`. Up to half as much again is kept on either side, for random crops.
+    """
+    kept = min(side, box.stop - box.start)
+    step = (box.stop - box.start) / kept
+    margin = min(box.start * kept // (box.stop - box.start), kept // 2)
+    return kept + 2 * margin, max(0, box.start - margin * step), min(length, box.stop + margin * step)
+
+
+def _shrunk(image: Image.Image, size: Size, low_bytes: Image.Image | None = None) -> Decoded:
+    """Turns, converts and narrows one strip of rows at a time, so that no second full-size image is made."""
+    image.load()
+    orientation, deep = _orientation(image), bool(low_bytes) or colours.is_deep(image)
+    rows, columns = image.size if orientation in _SIDEWAYS else image.size[::-1]
+    spans = map(_kept_span, centre_box(rows, columns, size), size, (rows, columns))
     (height, top, bottom), (width, left, right) = spans
-    source = (left, top, min(right, image.width), min(bottom, image.height))
-    return image.resize((width, height), Image.Resampling.BILINEAR, source)
+
+    def narrowed(start: int, stop: int) -> list[np.ndarray]:
+        strip, low = (each and _upright_rows(each, orientation, start, stop) for each in (image, low_bytes))
+        assert strip
+        planes = colours.deep_planes(strip, low) if deep else [colours.rgb(strip)]
+        shape, box = (width, stop - start), (left, 0, right, stop - start)
+        return [np.asarray(plane.resize(shape, Image.Resampling.BILINEAR, box)) for plane in planes]
+
+    step = max(1, _STRIP_PIXELS // columns)
+    strips = [narrowed(start, min(start + step, rows)) for start in range(0, rows, step)]
+    planes = [Image.fromarray(np.concatenate(parts)) for parts in zip(*strips, strict=True)]
+    arrays = [plane.resize((width, height), Image.Resampling.BILINEAR, (0, top, width, bottom)) for plane in planes]
+    pixels = torch.from_numpy(np.stack(list(map(np.asarray, arrays))))
+    return DeepImage(pixels, white=1 if image.mode == "F" else 65535) if deep else pixels[0].permute(2, 0, 1)
 
 
-def decode(path: str, size: Size) -> Tensor:
-    """The image as uint8 (3, H, W), with what a network that takes `size` can use of it."""
-    with _opened(path) as image:
-        image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
-        image.load()
-        return torch.from_numpy(np.array(_shrunk(_rgb(_upright(image)), size))).permute(2, 0, 1)
+def decode(source: Source, size: Size) -> Decoded:
+    """What a network that takes `size` can use of the image."""
+    if isinstance(source, Image.Image):
+        if not (opening.has_low_bytes(source) and (path := getattr(source, "filename", ""))):
+            return _shrunk(source, size)
+        source = path
+
+    def work(open_image: opening.Opener) -> Decoded:
+        with contextlib.ExitStack() as stack:
+            stack.callback((image := open_image()).close)
+            image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
+            if image.width * image.height > _LARGE_PIXELS:
+                stack.enter_context(_ONE_LARGE_IMAGE)
+                stack.callback(image.close)  # its memory is freed before the next thread goes on
+            if not opening.has_low_bytes(image):
+                return _shrunk(image, size)
+            stack.callback((again := open_image()).close)
+            return _shrunk(image, size, opening.load_low_bytes(again))
+
+    return opening.read(os.fspath(source), work)
 
 
 def short_side(path: str) -> int:
-    with _opened(path) as image:
-        return min(image.size)
+    def work(open_image: opening.Opener) -> int:
+        with open_image() as image:
+            return min(image.size)
+
+    return opening.read(path, work)
 
 
-def each(work: Callable[[str], T], paths: Sequence[str]) -> Iterator[T]:
-    """`work(path)` in order, on as many threads as torch uses. Pillow's remarks on metadata and size are dropped."""
+def each(work: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
+    """`work(item)` in order, on as many threads as torch uses. Pillow's warnings on metadata and size are dropped."""
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
-        for start in range(0, len(paths), _FILES_AT_ONCE):
+        for start in range(0, len(items), _FILES_AT_ONCE):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"PIL\.")
-                results = list(pool.map(work, paths[start : start + _FILES_AT_ONCE]))
+                results = list(pool.map(work, items[start : start + _FILES_AT_ONCE]))
             yield from results

@@ -1,118 +1,158 @@
-"""Reads a folder with a folder of images for each class, with or without train, val and test folders between."""
+"""Lists a folder with a folder of images for each class, with or without train, val and test folders between."""
 
 import os
-import statistics
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from fastreg.pipeline import folder
-from fastreg.pipeline.data import decoding, photos
-from fastreg.pipeline.data.dataset import Dataset, Split, hold_out_test
+from fastreg.pipeline.data import opening
+from fastreg.pipeline.data.listing import SPLITS, Listing, some
 from fastreg.pipeline.errors import PipelineError
 
-MAX_OWN_SIZE = 64  # the networks that train from scratch are made for small images
-
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini", "icon\r", "__macosx", "@eadir"}
+_SPLIT_WORD = re.compile(f"({'|'.join(SPLITS)})(?:s|set|data|images)?")
+_SUFFIXES_SINCE_FORMAT_4 = (".avif", ".tif", ".tiff")
 
 Names = tuple[str, ...]  # of the folders from the root down to a file
 
 
-def _composed(name: str) -> str:
+def composed(name: str) -> str:
     """macOS writes an accent as a character of its own, and other systems do not."""
     return unicodedata.normalize("NFC", name)
 
 
-def _walk(path: str, names: Names = (), above: tuple[str, ...] = ()) -> Iterator[tuple[Names, str]]:
-    """Every file but hidden ones, file managers' clutter and runs' outputs, in an order that no system changes."""
+def is_image(path: str) -> bool:
+    return path.lower().endswith(opening.SUFFIXES)
+
+
+def _entries(path: str) -> list[os.DirEntry]:
+    """Without hidden files, file managers' clutter and runs' outputs, in an order that no system changes."""
+    with os.scandir(path) as found:
+        entries = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER]
+    if any(entry.name in folder.OUTPUTS and not is_image(entry.name) for entry in entries):
+        entries = [entry for entry in entries if entry.name not in folder.OUTPUTS]
+    return sorted(entries, key=lambda entry: (composed(entry.name), entry.name))
+
+
+def walk(path: str, names: Names = (), above: tuple[str, ...] = ()) -> Iterator[tuple[Names, str]]:
+    """Every file, with the names of the folders that lead to it."""
     if (real := os.path.realpath(path)) in above:  # a link back up
         return
-    with os.scandir(path) as found:
-        entries = sorted(found, key=lambda entry: (_composed(entry.name), entry.name))
-    if names and any(entry.name in (folder.CHECKPOINT, folder.ABLATION_RESULTS) for entry in entries):
-        return
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
-            continue
+    for entry in _entries(path):
         if entry.is_dir():
-            yield from _walk(entry.path, (*names, _composed(entry.name)), (*above, real))
-        elif entry.is_file() or not os.path.exists(entry.path):  # a dangling link is a broken image, and a pipe none
+            yield from walk(entry.path, (*names, composed(entry.name)), (*above, real))
+        elif entry.is_file() or not os.path.exists(entry.path):  # a dangling link counts, as a broken image
             yield names, entry.path
 
 
-def _is_image(path: str) -> bool:
-    return path.lower().endswith(decoding.SUFFIXES)
-
-
 def has_classes(root: Path) -> bool:
-    return any(names and _is_image(path) for names, path in _walk(str(root)))
+    return any(names and is_image(path) for names, path in walk(str(root)))
 
 
-def _has_splits(root: Path, folders: set[Names]) -> bool:
-    """Whether the top folders are splits. "train" may also be a class, beside "bus" and "car"."""
-    if not any(len(names) > 1 and _SPLITS.get(names[0].lower()) == "train" for names in folders):
-        if folders and all(names[0].lower() in _SPLITS for names in folders if names):
+def _split_in(name: str) -> str | None:
+    """The split that a name such as training_set, seg_test or ValData mentions."""
+    words = (word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+    mentioned = {SPLITS[found[1]] for word in words if (found := _SPLIT_WORD.fullmatch(word))}
+    return mentioned.pop() if len(mentioned) == 1 else None
+
+
+def _unwrapped(names: Names) -> Names:
+    """Unpacking an archive often doubles a split's folder, as in training_set/training_set/cats."""
+    return names[1:] if len(names) > 1 and names[0] == names[1] and _split_in(names[0]) else names
+
+
+def _subfolders(folders: set[Names]) -> dict[str, set[str]]:
+    """For each top folder, the folders in it that lead to images."""
+    inside: dict[str, set[str]] = {}
+    for top, *below in sorted(filter(None, folders)):
+        inside.setdefault(top, set()).update(below[:1])
+    return inside
+
+
+def _named_splits(inside: dict[str, set[str]]) -> dict[str, str]:
+    """The split that each top folder's name stands for, if it has one."""
+    splits = {top: SPLITS[top.lower()] for top in inside if top.lower() in SPLITS}
+    loose = dict(splits)
+    for split in set(SPLITS.values()) - set(splits.values()):
+        if len(tops := [top for top in inside if _split_in(top) == split]) == 1:
+            loose[tops[0]] = split
+    # Names such as freight_train and test_tube are classes, unless the same folders are found in both.
+    classes = set().union(*(inside[top] for top, split in loose.items() if split == "train"))
+    confirmed = len(loose) == len(inside) or any(inside[top] & classes for top in loose if loose[top] != "train")
+    return loose if confirmed else splits
+
+
+def _check_not_splits(root: Path, folders: set[Names]) -> None:
+    """Refuse top folders that would be learned as classes, although they look like splits or batches."""
+    by_top: dict[str, list[Names]] = {}
+    for names in sorted(filter(None, folders)):
+        by_top.setdefault(names[0], []).append(names)
+    inside = {}
+    for top, paths in by_top.items():  # at the first depth where the folders branch
+        depth = max(1, min(len(os.path.commonprefix(paths)), max(map(len, paths)) - 1))
+        inside[top] = {names[depth] for names in paths if len(names) > depth}
+    widest = max(inside, key=lambda top: len(inside[top]))
+    for top, own in inside.items():
+        shared = sorted(own & inside[widest])
+        if top != widest and len(inside[widest]) > 1 and shared and 2 * len(shared) >= len(own):
+            raise PipelineError(
+                f"in {root}, {widest} and {top} both hold {some(shared, 3)}, so they could be splits or classes: "
+                "rename splits to train, val and test, or move classes into a folder called train"
+            )
+    if 2 * sum(bool(_split_in(top)) for top in inside) > len(inside) > 1 and len(set(map(_split_in, inside))) > 1:
+        raise PipelineError(f"{root} needs a train folder with a folder for each class in it")
+
+
+def _splits(root: Path, folders: set[Names], older: bool) -> dict[str, str]:
+    """The split of each top folder, or nothing if they are classes. "train" may be one, beside "bus" and "car"."""
+    inside = _subfolders(folders)
+    splits = _named_splits(inside)
+    if not any(inside[top] for top, split in splits.items() if split == "train"):
+        if all(top.lower() in SPLITS for top in inside):
             raise PipelineError(f"{root} needs a train folder with a folder for each class in it")
-        return False
-    tops = {names[0] for names in folders if names}
-    others = sorted(top for top in tops if top.lower() not in _SPLITS)
-    if others and len(tops) == len(others) + 1:
+        if not older:
+            _check_not_splits(root, folders)
+        return {}
+    if older:
+        splits = {top: split for top, split in splits.items() if top.lower() in SPLITS}
+    if len(splits) == 1 and (others := sorted(inside.keys() - splits.keys())):
         raise PipelineError(
-            f"in {root}, the folder train could be a split or a class beside {others[0]}: "
+            f"in {root}, the folder {next(iter(splits))} could be a split or a class beside {others[0]}: "
             "pass that folder as --data, or rename it"
         )
-    return True
+    return splits
 
 
-def _find(root: Path) -> tuple[dict[str, list[tuple[str, str]]], list[str]]:
-    """The (class, path) pairs of each split, and notes on the files that are in none."""
-    files = list(_walk(str(root)))
-    has_splits = _has_splits(root, {names for names, path in files if _is_image(path)})
-    splits: dict[str, list[tuple[str, str]]] = {}
+def _empty_classes(root: Path, splits: dict[str, str], classes: set[str]) -> list[str]:
+    """The folders that stand where a class would, but hold no image."""
+    parents = [str(root)]
+    if splits:
+        tops = [entry for entry in _entries(str(root)) if splits.get(composed(entry.name)) == "train"]
+        parents = [inner if os.path.isdir(inner := os.path.join(top, top.name)) else top.path for top in tops]
+    entries = (entry for parent in parents for entry in _entries(parent))
+    return [entry.name for entry in entries if entry.is_dir() and composed(entry.name) not in classes]
+
+
+def find(root: Path, older: bool = False) -> Listing:
+    """With `older`, the files that a run of format 3 found: it knew fewer kinds of file and fewer names for splits."""
+    files = []
     skipped: dict[str, list[str]] = {}
-    for names, path in files:
-        top, *below = (names or ("",)) if has_splits else ("train", *names)
-        if not _is_image(path):
-            skipped.setdefault(f"not {decoding.KINDS}", []).append(path)
-        elif not below or top.lower() not in _SPLITS:
-            skipped.setdefault("in no class's folder", []).append(path)
+    for names, path in walk(str(root)):
+        if is_image(path) and not (older and path.lower().endswith(_SUFFIXES_SINCE_FORMAT_4)):
+            files.append((_unwrapped(names), path))
         else:
-            splits.setdefault(_SPLITS[top.lower()], []).append((below[0], path))
-    return splits, [
-        f"Skipped files that are {why}: {len(paths):,}, such as {paths[0]}" for why, paths in skipped.items()
-    ]
-
-
-def read_folder(root: Path, image_size: int, track: photos.Track) -> Dataset:
-    """With an `image_size` of 0, the images keep their usual short side, up to MAX_OWN_SIZE."""
-    found, notes = _find(root)
-    names = sorted({name for name, _ in found["train"]})
-    if len(names) < 2:
-        raise PipelineError(f"{root} holds one class only, {names[0]}: it needs a folder of images for each class")
-    numbers = {name: number for number, name in enumerate(names)}
-    pairs = [pair for split in found.values() for pair in split]
-    for name, path in pairs:
-        if name not in numbers:
-            raise PipelineError(f"{path} is of the class {name}, which has no training images")
-
-    if not image_size:
-        some = [path for _, path in found["train"][:: 1 + len(found["train"]) // 100]]
-        image_size = min(statistics.median_low(decoding.each(decoding.short_side, some)), MAX_OWN_SIZE)
-    images, digest = photos.read_all([path for _, path in pairs], (image_size, image_size), track)
-    rest, splits = Split(images, torch.tensor([numbers[name] for name, _ in pairs])), {}
-    for split, members in found.items():
-        splits[split], rest = rest.take(slice(len(members))), rest.take(slice(len(members), None))
-    if "test" not in splits:
-        splits["train"], splits["test"], note = hold_out_test(splits["train"], str(root))
-        notes.append(note)
-    scale = 1 / 255
-    return Dataset(
-        splits["train"], splits["test"], names, (scale, scale), scale, splits.get("validation"), tuple(notes), digest
-    )
+            skipped.setdefault(f"not {opening.KINDS}", []).append(path)
+    splits = _splits(root, {names for names, _ in files}, older)
+    found: dict[str, list[tuple[str, str]]] = {}
+    for names, path in files:
+        split, below = (splits.get(names[0]), names[1:]) if splits and names else ("train", names)
+        if split and below:
+            found.setdefault(split, []).append((below[0], path))
+        else:
+            skipped.setdefault("in no class's folder", []).append(path)
+    notes = [f"Skipped files that are {why}: {len(paths):,}, such as {paths[0]}" for why, paths in skipped.items()]
+    if empty := _empty_classes(root, splits, {name for name, _ in found["train"]}):
+        notes.append(f"Skipped folders that hold no image, and so are no class: {some(empty)}")
+    return Listing(str(root), found, notes)

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastreg.pipeline.data import decoding
+from fastreg.pipeline.data.decoding import Decoded
+from fastreg.pipeline.errors import PipelineError
 
 CACHE_BYTES = 2**30
 
@@ -21,7 +23,9 @@ class Photos:
 
     paths: Sequence[str]
     size: decoding.Size
-    cached: dict[str, Tensor]  # shared with every part taken from this one
+    # These two are by path, and are shared with every part taken from this one.
+    cached: dict[str, Decoded] = field(default_factory=dict)
+    digests: dict[str, bytes] = field(default_factory=dict)
     device: torch.device = torch.device("cpu")
     dtype = torch.uint8
 
@@ -36,23 +40,25 @@ class Photos:
     def to(self, device: torch.device) -> "Photos":
         return replace(self, device=device)
 
-    def decode(self) -> list[Tensor]:
+    def decode(self) -> list[Decoded]:
         missing = [path for path in self.paths if path not in self.cached]
         fresh = dict(zip(missing, decoding.each(partial(decoding.decode, size=self.size), missing), strict=True))
         return [(fresh if path in fresh else self.cached)[path].to(self.device) for path in self.paths]
 
 
-def read_all(paths: Sequence[str], size: decoding.Size, track: Track) -> tuple[Photos, str]:
-    """Decode every file once, so that a broken one is found now. Also returns a digest of their contents."""
-
-    def read(path: str) -> tuple[Tensor, bytes]:
-        image = decoding.decode(path, size)
+def digest(path: str) -> bytes:
+    try:
         with open(path, "rb") as file:
-            return image, hashlib.file_digest(file, "sha256").digest()
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise PipelineError(f"{path} cannot be read: {error.strerror}") from error
 
-    cached, room, contents = {}, CACHE_BYTES, hashlib.sha256()
-    for path, (image, digest) in zip(paths, track(decoding.each(read, paths), len(paths)), strict=True):
-        contents.update(digest)
+
+def read_all(paths: Sequence[str], size: decoding.Size, track: Track) -> Photos:
+    """Decode every file once, so that a broken one is found now."""
+    photos, room = Photos(paths, size), CACHE_BYTES
+    results = decoding.each(lambda path: (decoding.decode(path, size), digest(path)), paths)
+    for path, (image, photos.digests[path]) in zip(paths, track(results, len(paths)), strict=True):
         if (room := room - image.nbytes) >= 0:
-            cached[path] = image
-    return Photos(paths, size, cached), contents.hexdigest()
+            photos.cached[path] = image
+    return photos
