@@ -1,4 +1,4 @@
-"""Tests, sweeps and benchmarks the Triton kernels on a GPU, and carries on past whatever fails."""
+"""Tests and times the Triton kernels on a GPU, the most telling things first, and carries on past whatever fails."""
 
 import argparse
 import json
@@ -13,15 +13,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "kernels"))  # a bare checkout has installed nothing
+sys.path.insert(0, str(ROOT / "kernels"))  # a bare checkout has installed nothing
 
 import torch  # noqa: E402
 
 from benchmarks.gpu import cases, groups, models, summary  # noqa: E402
 
 FORMAT_VERSION = 1
-DEFAULT_PARTS = ("tests", "bench", "models", "sweep")
+DEFAULT_PARTS = ("smoke", "models", "check", "tests", "bench", "sweep")
 _BYTES_PER_WORKER = 6e9  # of GPU memory
+_WORKERS_PER_MODEL = 2  # a whole model needs the memory of this many
+# One of `fastreg check`'s names for each family of kernels.
+_SMOKE = {
+    "dropout": "dropout, bfloat16",
+    "masking": "drop block",
+    "chain": "relu > norm > pool",
+    "groups": "group norm",
+    "rows": "layer norm",
+    "penalty": "penalty",
+    "augment": "image augmentation",
+}
 _GRACE_SECONDS = 10  # for an interrupted pytest to print the failures so far
 _LOG_TAIL = 15  # lines
 # A test file whose own peers are not installed, such as Keras, must not stop the others.
@@ -82,30 +93,40 @@ def sanitizer_jobs(arguments):
 
 
 def stages(arguments):
-    """Lists of jobs, each with how many may run at once. Compiling is parallel; timing has the GPU to itself."""
+    """Lists of jobs, each with how many may run at once. Jobs that run together take turns to time."""
 
-    def worker(part, *names, warm=False):
-        flags = ["--out", arguments.out, *["--dry-run"] * arguments.dry_run, *["--warm"] * warm]
-        label = [part, *names[: None if warm or part == "bench" else 0], *["warm"] * warm]
-        return Job("-".join(label), [sys.executable, "-m", "benchmarks.gpu.worker", part, *names, *flags])
+    def worker(part, *names):
+        command = [sys.executable, "-m", "benchmarks.gpu.worker", part, *names, "--out", arguments.out]
+        return Job("-".join((part, *names)), command + ["--dry-run"] * arguments.dry_run)
+
+    def check(name, *options):
+        command = [sys.executable, "-m", "fastreg", "check", *options, "--device"]
+        dry = Job(name, [*command, "cpu", "--no-speed"], {"FASTREG_BACKEND": "triton"})
+        return dry if arguments.dry_run else Job(name, [*command, "cuda:0"])
 
     def chosen(name):
         return any(text in name for text in arguments.only or [""])
 
+    def benchmarks(names):
+        variants = [(name, dtype) for name in filter(chosen, names) for dtype in groups.variants(name)]
+        return [worker("bench", name, str(dtype).removeprefix("torch.")) for name, dtype in variants]
+
     for part in arguments.parts or DEFAULT_PARTS:
-        if part == "tests":
-            yield test_jobs(arguments), 1
-        elif part == "sanitize":
-            yield list(sanitizer_jobs(arguments)), arguments.workers
+        if part == "smoke":
+            jobs = [check(f"smoke-{family}", name) for family, name in _SMOKE.items() if chosen(family)]
+        elif part == "models":
+            jobs = benchmarks(models.NETWORKS)
+        elif part == "check":
+            jobs = [check("check")]
+        elif part == "tests":
+            jobs = test_jobs(arguments)
+        elif part == "bench":
+            jobs = benchmarks(groups.OP_GROUPS)
         elif part == "sweep":
-            indices = [str(i) for i, case in enumerate(cases.SWEPT) if chosen(cases.label(case))]
-            yield [worker(part, i, warm=True) for i in indices], arguments.workers
-            yield [worker(part, *indices)] if indices else [], 1
+            jobs = [worker(part, str(i)) for i, case in enumerate(cases.SWEPT) if chosen(cases.label(case))]
         else:
-            names = [name for name in (models.NETWORKS if part == "models" else groups.OP_GROUPS) if chosen(name)]
-            variants = [(name, str(dtype).removeprefix("torch.")) for name in names for dtype in groups.variants(name)]
-            yield [worker("bench", *variant, warm=True) for variant in variants], arguments.workers
-            yield [worker("bench", name) for name in names], 1
+            jobs = list(sanitizer_jobs(arguments))
+        yield jobs, {"tests": 1, "models": max(arguments.workers // _WORKERS_PER_MODEL, 1)}.get(part, arguments.workers)
 
 
 def stop(process):
@@ -141,7 +162,7 @@ def run(job, out, deadline, environment):
 def parse(argv):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help="tests, bench, models, sweep or sanitize (default: all but the last)")
+    add("parts", nargs="*", metavar="PART", help=f"{', '.join(DEFAULT_PARTS)} or sanitize (default: all but the last)")
     add("--only", nargs="+", metavar="TEXT", help="only the cases and groups whose name contains one of these")
     add("--out", type=Path, default=Path("gpu-results"), metavar="DIR", help="default: gpu-results")
     add("--minutes", type=float, default=9, help="stop after this long, keeping what is done (default: 9)")
@@ -151,7 +172,7 @@ def parse(argv):
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.parts) - {*DEFAULT_PARTS, "sanitize"}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    names = [*map(cases.label, cases.SWEPT), *groups.GROUPS]
+    names = [*map(cases.label, cases.SWEPT), *groups.GROUPS, *_SMOKE]
     if unmatched := [text for text in arguments.only or () if not any(text in name for name in names)]:
         parser.error(f"no case or group has {' or '.join(unmatched)} in its name")
     if not (arguments.dry_run or torch.cuda.is_available()):
@@ -168,7 +189,7 @@ def environment(dry):
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         "TRITON_INTERPRET": str(int(dry)),
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # the jobs themselves fill the cores
+        "TORCHINDUCTOR_COMPILE_THREADS": str(max(os.cpu_count() // len(models.NETWORKS), 1)),  # jobs share the cores
         **({"CUDA_VISIBLE_DEVICES": ""} if dry else {}),
     }
 

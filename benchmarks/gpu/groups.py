@@ -1,4 +1,4 @@
-"""`fastreg bench`'s groups on a GPU: larger tensors, tiny ones, its own targets, and ATen beside cuDNN."""
+"""`fastreg bench`'s groups, with a GPU's sizes and targets. BatchNorm gains a peer: torch without cuDNN."""
 
 import functools
 
@@ -8,7 +8,7 @@ from benchmarks.gpu import models, sides
 from fastreg.bench.case import Benchmark, Group, Target
 from fastreg.bench.groups import all_groups, augment
 from fastreg.bench.groups.layers import layer_group
-from fastreg.tools.catalogue import CATALOGUE, MAPS, Bench, Case
+from fastreg.tools.catalogue import CATALOGUE, MAPS, Bench
 
 # 103 MB each in a half type, and twice that in float32.
 SHAPES = {
@@ -41,12 +41,8 @@ _OPS = {
     if (entry.bench or op == "bn_path_add_relu") and not entry.cpu_only
     if len(entry.shapes.bench[0]) <= len(entry.shapes.gpu)  # a group of volumes would only repeat that of maps
 }
-# The kernels at sizes about "auto"'s thresholds: these shares of a large batch.
-BREAK_EVEN, _SHARES = "break_even", (16, 8, 4, 2, 1)
-_BREAK_EVEN_OPS = ("batchnorm", "bn_relu", "relu_bn_pool", "dropout", "channel_dropout", "layer_norm")
-COMPILED_GROUPS = (*TARGETS, "reference_cnn")
-OP_GROUPS = (*dict.fromkeys((*TARGETS, BREAK_EVEN, *_OPS)), "augment_batched", "augment_mixing", "penalty")
-GROUPS = (*OP_GROUPS, *models.NETWORKS)
+OP_GROUPS = (*dict.fromkeys((*TARGETS, *_OPS)), "augment_batched", "augment_mixing", "penalty")
+GROUPS = (*models.NETWORKS, *OP_GROUPS)
 TOO_LARGE_TO_INTERPRET = ("penalty", *models.NETWORKS)
 
 
@@ -68,18 +64,6 @@ def _layer_cases(name, dtype, dry):
     ]
 
 
-def _break_even(dry):
-    cases = []
-    for op in _BREAK_EVEN_OPS:
-        batch, *rest = CATALOGUE[op].shapes.gpu
-        for shape in [DRY_SHAPE] if dry else [(batch // share, *rest) for share in _SHARES]:
-            name = f"{CATALOGUE[op].title}, {Case(op, shape, dtype='bfloat16').nbytes / 1e6:.0f} MB"
-            cases.append(
-                Benchmark(name, functools.partial(sides.with_forced, _layer_group(op, [shape]).cases[-1].build))
-            )
-    return Group(BREAK_EVEN, 'About "auto"\'s thresholds', cases, [Target(worst=1, peers=("eager",))])
-
-
 def _augmentation(name, dry):
     layers = ["ImageAugment"] if name == "augment_batched" else ["MixUp", "CutMix"]
     batch, *shape = DRY_SHAPE if dry else IMAGES
@@ -94,8 +78,6 @@ def variants(name, dry=False):
         targets = [*TARGETS[name], _SMALL_TARGET] if name in TARGETS else [Target()]
         dtypes = SHAPES if name in TARGETS else [torch.bfloat16]
         return {dtype: group._replace(cases=_layer_cases(name, dtype, dry), targets=targets) for dtype in dtypes}
-    if name == BREAK_EVEN:
-        return {torch.bfloat16: _break_even(dry)}
     if name in models.NETWORKS:
         return {torch.float32: models.group(name, dry)}
     group = _augmentation(name, dry) if name.startswith("augment") else all_groups()[name]

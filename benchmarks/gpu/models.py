@@ -1,40 +1,81 @@
-"""Whole training steps on a GPU: forward, cross-entropy, backward and a fused optimizer, in channels last."""
+"""The networks whose training steps are timed on a GPU, under bfloat16 autocast and in channels last."""
 
-import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
-import fastreg
 from benchmarks.gpu import sides
-from fastreg.bench.case import OURS, TOLERANCE, Benchmark, Group, Target, Work, WrongResult, compiled
-from fastreg.bench.groups.models import training_step
+from fastreg.bench.case import Benchmark, Group, Target
+from fastreg.bench.groups.models import training_work
 from fastreg.pipeline.models import build_model
 
-BATCHES, _DRY_BATCH = (32, 256), 4
-_CLASSES, _TOKENS = 10, 128
+_CLASSES, _TOKENS, _DRY_BATCH = 10, 128, 4
 
 
-def _images(dry):
-    side = 32 if dry else 224
-    return lambda batch: torch.randn(batch, 3, side, side).contiguous(memory_format=torch.channels_last)
+def _images(side):
+    return lambda batch: torch.randn(batch, 3, side, side)
 
 
 def _resnet50(dry):
     from torchvision.models import resnet
 
-    return resnet.ResNet(resnet.Bottleneck, [1] * 4, width_per_group=8) if dry else resnet.resnet50(), _images(dry)
+    model = resnet.ResNet(resnet.Bottleneck, [1] * 4, width_per_group=8) if dry else resnet.resnet50()
+    return model, _images(32 if dry else 224)
 
 
 def _mobilenet_v2(dry):
     from torchvision.models import MobileNetV2
 
-    return MobileNetV2(inverted_residual_setting=[[1, 8, 1, 1], [2, 8, 1, 1]] if dry else None), _images(dry)
+    model = MobileNetV2(inverted_residual_setting=[[1, 8, 1, 1], [2, 8, 1, 1]] if dry else None)
+    return model, _images(32 if dry else 224)
 
 
-class _Logits(torch.nn.Module):
+class _ResidualBlock(nn.Module):
+    """That of diffusion models' U-Nets, without the embedding of time."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        first = nn.GroupNorm(32, inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1)
+        second = nn.GroupNorm(32, outputs), nn.SiLU(), nn.Dropout(0.1), nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.body = nn.Sequential(*first, *second)
+        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x):
+        return self.body(x) + self.skip(x)
+
+
+class _UNet(nn.Module):
+    """Gives each pixel's logits along the last axis."""
+
+    def __init__(self, widths):
+        super().__init__()
+        pairs = list(zip((widths[0], *widths), widths, strict=False))
+        self.stem, self.middle = nn.Conv2d(3, widths[0], 3, padding=1), _ResidualBlock(widths[-1], widths[-1])
+        self.down = nn.ModuleList(_ResidualBlock(narrow, wide) for narrow, wide in pairs)
+        self.up = nn.ModuleList(_ResidualBlock(2 * wide, narrow) for narrow, wide in reversed(pairs))
+        self.head = nn.Sequential(nn.GroupNorm(32, widths[0]), nn.SiLU(), nn.Conv2d(widths[0], _CLASSES, 1))
+
+    def forward(self, x):
+        x, skips = self.stem(x), []
+        for block in self.down:
+            skips.append(block(x))
+            x = F.avg_pool2d(skips[-1], 2)
+        x = self.middle(x)
+        for block in self.up:
+            x = block(torch.cat((F.interpolate(x, scale_factor=2), skips.pop()), 1))
+        return self.head(x).movedim(1, -1)
+
+
+def _unet(dry):
+    return _UNet([64] if dry else [128, 256, 256]), _images(8 if dry else 64)
+
+
+class _Logits(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
@@ -53,77 +94,61 @@ def _bert(dry):
 
 
 def _reference_cnn(dry):
-    return build_model(torch.nn), lambda batch: torch.rand(batch, 1, 28, 28)
+    return build_model(nn), lambda batch: torch.rand(batch, 1, 28, 28)
 
 
 class Network(NamedTuple):
     title: str
-    build: Callable  # from whether the run is dry to the stock model, and what makes a batch of some size
-    # Besides a converted model under autocast: the compile backend, which also fuses residuals, or float32.
-    variant: str = ""
+    build: Callable  # takes whether the run is dry; gives the stock model, and a function that makes a batch
+    batches: tuple[int, int]  # one that leaves a large GPU waiting for the host, and one that keeps it busy
+    gain: float = 1  # the target against eager torch, for the compile backend at the larger batch
     requires: tuple[str, ...] = ()
 
 
-COMPILE_BACKEND, FLOAT32 = "compile backend", "float32"
 NETWORKS = {
-    "reference_cnn": Network("Reference CNN", _reference_cnn, FLOAT32),
-    "resnet50": Network("ResNet-50", _resnet50, COMPILE_BACKEND, ("torchvision",)),
-    "mobilenet_v2": Network("MobileNetV2", _mobilenet_v2, requires=("torchvision",)),
-    "bert": Network(f"BERT-base, {_TOKENS} tokens", _bert, COMPILE_BACKEND, ("transformers",)),
+    "resnet50": Network("ResNet-50", _resnet50, (32, 256), 1.3, ("torchvision",)),
+    "unet": Network("GroupNorm U-Net", _unet, (8, 64), 1.5),
+    "mobilenet_v2": Network("MobileNetV2", _mobilenet_v2, (32, 256), requires=("torchvision",)),
+    "bert": Network(f"BERT-base, {_TOKENS} tokens", _bert, (16, 128), requires=("transformers",)),
+    "reference_cnn": Network("Reference CNN", _reference_cnn, (128, 1024)),
 }
 
 
-def _results(model, forward, x, labels, autocast):
-    """The logits, and all the gradients as one vector, without dropout."""
-    rates = {layer: layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)}
-    for layer in rates:
-        layer.p = 0.0
-    with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-        logits = forward(x)
-        loss = torch.nn.functional.cross_entropy(logits, labels)
-    grads = torch.autograd.grad(loss, list(model.parameters()))
-    for layer, rate in rates.items():
-        layer.p = rate
-    return {"logits": logits.detach().float(), "gradients": torch.cat([grad.flatten() for grad in grads])}
+class Variant(NamedTuple):
+    name: str
+    large: bool  # the batch. Only the small one is also timed as a CUDA graph, which keeps its memory
+    backend: str | None = None
+    mode: str | None = None  # with one, Inductor compiles the rest of fastreg's model, and all of a peer
 
 
-def _check(ours, forward, stock, x, labels, autocast):
-    """A deep network amplifies rounding, so fastreg may stray from float32 twice as far as stock's autocast does."""
-    exact, rounded = (_results(stock, stock, x, labels, flag) for flag in (False, True))
-    for what, found in _results(ours, forward, x, labels, autocast).items():
-        error, allowed = (float((each - exact[what]).norm() / exact[what].norm()) for each in (found, rounded[what]))
-        if not error <= 2 * allowed + TOLERANCE[torch.bfloat16]:
-            raise WrongResult(f"the {what} are off by {error:.3g} of their norm, and stock's by {allowed:.3g}")
+# Those that take longest to compile come last.
+VARIANTS = (
+    Variant("converted", False),
+    Variant("converted", True),
+    Variant("compile backend", True, "fastreg"),
+    Variant("with Inductor", True, "fastreg", "default"),
+)
 
 
-def _work(network, batch, variant, dry, settings):
-    device, autocast = settings.device, variant != FLOAT32
+def _work(network, variant, batch, dry, settings):
     stock, draw = network.build(dry)
-    stock.to(device, memory_format=torch.channels_last).train()
-    x, labels = draw(batch).to(device), torch.randint(_CLASSES, (batch,), device=device)
-    ours = fastreg.convert(copy.deepcopy(stock))
-    forward = compiled(ours, "fastreg") if variant == COMPILE_BACKEND else ours
-    rivals = {OURS: (ours, forward), "eager": (stock, stock)}
-    if settings.compile:
-        twin = copy.deepcopy(stock)
-        rivals["compile"] = (twin, compiled(twin))
-    adam = functools.partial(torch.optim.Adam, lr=1e-5, fused=True, capturable=device.type == "cuda")
-    runs = {
-        name: training_step(call, lambda: x, labels, adam(model.parameters()), autocast)
-        for name, (model, call) in rivals.items()
-    }
-    return Work(runs, functools.partial(_check, ours, forward, stock, x, labels, autocast))
+    adam = functools.partial(torch.optim.Adam, lr=1e-5, capturable=settings.device.type == "cuda")
+    settings = settings._replace(compile=bool(variant.mode))
+    work = training_work(settings, stock.train(), draw(batch), adam, variant.backend, autocast=True, mode=variant.mode)
+    return replace(work, capturable=not variant.large)
 
 
 def group(name, dry):
-    network = NETWORKS[name]
-    forced = functools.partial(sides.with_forced, backend="torch" if dry else "triton")  # the interpreter is too slow
-    cases = [
-        Benchmark(
-            ", ".join(filter(None, (f"batch {batch}", variant))),
-            functools.partial(forced, functools.partial(_work, network, batch, variant, dry)),
-        )
-        for variant in dict.fromkeys(("", network.variant))
-        for batch in ((_DRY_BATCH,) if dry else BATCHES)
+    network, cases = NETWORKS[name], []
+    for variant in VARIANTS:
+        batch = _DRY_BATCH * (1 + variant.large) if dry else network.batches[variant.large]
+        build = functools.partial(_work, network, variant, batch, dry)
+        if not variant.backend:  # a compiled model would compile again. The interpreter is too slow for a model
+            build = functools.partial(sides.with_forced, build, backend="torch" if dry else "triton")
+        cases.append(Benchmark(f"batch {batch}, {variant.name}", build))
+    targets = [
+        Target(worst=1, peers=("eager",)),
+        Target(network.gain, peers=("eager",), cases="compile backend"),
+        Target(worst=1, peers=("compile",)),
     ]
-    return Group(name, f"{network.title} training step", cases, [Target(worst=1, peers=("eager",))], network.requires)
+    return Group(name, f"{network.title} training step", cases, targets, network.requires)

@@ -7,7 +7,7 @@ from benchmarks.gpu import groups, models, sides
 from fastreg.bench import report
 from fastreg.bench.case import OURS
 
-BANDWIDTH_SHARE, REFERENCE_CNN_GAIN = 0.9, 2
+BANDWIDTH_SHARE = 0.9
 
 
 def _load(path):
@@ -19,7 +19,9 @@ def _mode(result):
 
 
 def _gain(case, side):
-    return case["seconds"]["eager"] / case["seconds"][side]
+    """Over eager torch; empty if the case has no such side."""
+    seconds = case["seconds"]
+    return report.times(seconds["eager"] / seconds[side]) if side in seconds else ""
 
 
 def _verdict(met):
@@ -55,45 +57,35 @@ def _step_rows(results):
             yield work | {"Of copy": f"{min(shares):.0%} to {max(shares):.0%}"}
 
 
-def _op_rows(results):
+def _target_rows(results):
     for result in results:
-        if result["group"] in groups.TARGETS:
-            labelled = result | {"title": f"{result['title']}, {result['conditions']['dtype']}, {_mode(result)}"}
-            yield from report.summary_rows(labelled)
+        if result["group"] in groups.TARGETS or result["group"] in models.NETWORKS:
+            dtype = "autocast" if result["group"] in models.NETWORKS else result["conditions"]["dtype"]
+            yield from report.summary_rows(result | {"title": f"{result['title']}, {dtype}, {_mode(result)}"})
 
 
 def _model_rows(results):
     for result in results:
-        graphed_cnn = result["group"] == "reference_cnn" and result["conditions"]["cuda_graphs"]
         for case in result["cases"] if result["group"] in models.NETWORKS else ():
-            auto, forced = _gain(case, OURS), _gain(case, sides.FORCED)
             yield {
                 "Work": f"{result['title']}, {case['name']}, {_mode(result)}",
                 "Stock, ms": f"{case['seconds']['eager'] * 1e3:.2f}",
-                "Auto": report.times(auto),
-                "Never slower": _verdict(auto >= 1),
-                "Forced": report.times(forced),
-                f"{REFERENCE_CNN_GAIN}× under graphs": _verdict(forced >= REFERENCE_CNN_GAIN) * graphed_cnn,
+                "Auto": _gain(case, OURS),
+                "Forced": _gain(case, sides.FORCED),
+                "Inductor alone": _gain(case, "compile"),
             }
-
-
-def _break_even_rows(results):
-    rows = defaultdict(dict)
-    for result in results:
-        for case in result["cases"] if result["group"] == groups.BREAK_EVEN else ():
-            rows[case["name"]][_mode(result)] = report.times(_gain(case, sides.FORCED))
-    return ({"Work": name, **cells} for name, cells in rows.items())
 
 
 def page(folder):
     results = [_load(path) for path in sorted((folder / "results").glob("*.json"))]
-    launches = _load(folder / "sweep.json")["launches"] if (folder / "sweep.json").exists() else []
+    launches = [launch for path in sorted((folder / "sweep").glob("*.json")) for launch in _load(path)["launches"]]
     sections = {
-        f"Launches on their own tensors' bytes, against {BANDWIDTH_SHARE:.0%} of a copy's rate": _launch_rows(launches),
+        "Whole models against eager torch": _model_rows(results),
+        "Targets": _target_rows(results),
         "Steps on the fewest bytes that any kernel could move": _step_rows(results),
-        "The forced kernels against eager torch, by size": _break_even_rows(results),
-        "Ops against their peers": _op_rows(results),
-        "Whole models against stock": _model_rows(results),
+        f"Launches on their own tensors' bytes, against {BANDWIDTH_SHARE:.0%} of a copy's rate": _launch_rows(launches),
     }
     tables = ((title, list(rows)) for title, rows in sections.items())
-    return "".join(f"## {title}\n\n{report.markdown(rows)}\n\n" for title, rows in tables if rows)
+    check = folder / "logs" / "check.log"
+    last = f"## fastreg check\n\n```\n{check.read_text('utf-8', 'replace')}```\n\n" if check.exists() else ""
+    return "".join(f"## {title}\n\n{report.markdown(rows)}\n\n" for title, rows in tables if rows) + last

@@ -4,7 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +18,9 @@ pytest.importorskip("triton")
 from benchmarks import tables  # noqa: E402
 from benchmarks.gpu import __main__ as command  # noqa: E402
 from benchmarks.gpu import cases, groups, models, summary, tuner, worker  # noqa: E402
-from fastreg.bench.case import Benchmark, Settings, WrongResult  # noqa: E402
+from benchmarks.gpu.turns import Turns  # noqa: E402
+from fastreg.bench.case import Benchmark  # noqa: E402
+from fastreg.tools.check import CHECKS  # noqa: E402
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="these need the interpreter, and a GPU runs the real one")
 
@@ -24,15 +29,18 @@ def outcomes(folder):
     return {job["name"]: job["outcome"] for job in json.loads((folder / "summary.json").read_text())["jobs"]}
 
 
+def work(folder, *job):
+    with torch.backends.cudnn.flags(enabled=True):  # restores the flag that the worker sets
+        return worker.main([*job, "--dry-run", "--out", str(folder)])
+
+
 def test_a_dry_run_writes_results_that_the_tables_read(tmp_path, monkeypatch):
     """Without two packages that only the CPU's kernels and the downloads need."""
     for name in ("pooch", "platformdirs"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    stages = command.stages
-    monkeypatch.setattr(command, "stages", lambda arguments: list(stages(arguments))[1:])  # nothing to warm up
-    assert command.main(["bench", "--only", "dropout2d", "--dry-run", "--out", str(tmp_path)]) == 0
-    assert outcomes(tmp_path) == {"bench-dropout2d": "passed"}
+    assert command.main(["smoke", "bench", "--only", "dropout2d", "rows", "--dry-run", "--out", str(tmp_path)]) == 0
+    assert outcomes(tmp_path) == {"smoke-rows": "passed", "bench-dropout2d-bfloat16": "passed"}
     results = tables.load(tmp_path / "results")
     assert [result["conditions"]["cuda_graphs"] for result in results] == [False, True]
     assert "large 4x8x10x10 channels_last" in tables.tables(results)
@@ -81,11 +89,34 @@ def test_the_jobs_for_a_real_gpu(tmp_path, monkeypatch):
     assert "test_any_sizes[triton]" in collected and "[numba" not in collected
 
 
-def test_every_part_has_jobs_with_names_of_their_own():
-    arguments = command.parse([*command.DEFAULT_PARTS, "sanitize", "--dry-run"])
-    names = [job.name for jobs, _ in command.stages(arguments) for job in jobs]
-    assert len(set(names)) == len(names)
-    assert {"tests", "tests-huge", "sweep", *(f"bench-{name}" for name in groups.GROUPS)} <= set(names)
+def test_the_most_telling_jobs_come_first_and_each_has_a_name_of_its_own():
+    arguments = command.parse(["--dry-run"])
+    smoke, whole, *rest = [[job.name for job in jobs] for jobs, _ in command.stages(arguments)]
+    assert smoke and all(name.startswith("smoke-") for name in smoke)
+    assert all(any(text in name for name in CHECKS) for text in command._SMOKE.values())
+    assert whole == [f"bench-{name}-float32" for name in models.NETWORKS]
+    names = [*smoke, *whole, *(name for part in rest for name in part)]
+    assert len(set(names)) == len(names) and {"check", "tests", "tests-huge", "sweep-0"} <= set(names)
+    assert {name.split("-")[1] for name in names if name.startswith("bench-")} == set(groups.GROUPS)
+
+
+def test_jobs_compile_together_and_all_time_alone_before_any_goes_on(tmp_path):
+    events, together = [], threading.Barrier(3, timeout=60)
+
+    def job(number):
+        with closing(Turns(tmp_path)) as turns:
+            together.wait()
+            time.sleep(0.02 * number)
+            events.append("compiled")
+            with turns.alone():
+                events.append("start")
+                time.sleep(0.02)
+                events.append("end")
+            events.append("goes on")
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(job, range(3)))
+    assert events == ["compiled"] * 3 + ["start", "end"] * 3 + ["goes on"] * 3
 
 
 @pytest.mark.parametrize("arguments", [["benhc"], ["--only", "nothing"]])
@@ -100,10 +131,8 @@ def test_a_failing_case_leaves_the_others_timed(backend, tmp_path, monkeypatch, 
     group = groups.variants("batchnorm", dry=True)[torch.float32]
     group = group._replace(cases=[Benchmark("broken", lambda settings: 1 / 0), group.cases[-1]])
     monkeypatch.setattr(groups, "variants", lambda name, dry: {torch.float32: group})
-    monkeypatch.setattr(groups, "COMPILED_GROUPS", ())
-    dry = worker.Worker(True, True, tmp_path)
-    dry.bench("batchnorm", [])
-    assert dry.failures == 1 and "ZeroDivisionError" in capsys.readouterr().out
+    monkeypatch.setattr(groups, "TARGETS", {})  # and so no Inductor
+    assert work(tmp_path, "bench", "batchnorm") == 1 and "ZeroDivisionError" in capsys.readouterr().out
     (case,) = tables.load(tmp_path / "results")[0]["cases"]
     assert list(case["seconds"]) == ["fastreg", "eager", "eager, no cuDNN"]
 
@@ -111,9 +140,8 @@ def test_a_failing_case_leaves_the_others_timed(backend, tmp_path, monkeypatch, 
 @no_gpu
 def test_the_sweep_times_each_launch_of_the_changes_that_have_an_effect(backend, tmp_path, monkeypatch):
     monkeypatch.setattr(tuner, "CHANGES", {"elementwise_vectors": (1,), "row_bytes": (64,)})
-    dry = worker.Worker(True, True, tmp_path)
-    dry.sweep([next(i for i, case in enumerate(cases.SWEPT) if case.op == "dropout")])
-    launches = json.loads((tmp_path / "sweep.json").read_text(encoding="utf-8"))["launches"]
+    assert cases.SWEPT[0].op == "dropout" and work(tmp_path, "sweep", "0") == 0
+    launches = json.loads((tmp_path / "sweep" / "0.json").read_text(encoding="utf-8"))["launches"]
     assert [launch["change"] for launch in launches] == [{}, {}, *[{"elementwise_vectors": 1}] * 2]
     assert {launch["bytes"] for launch in launches} == {2 * 2 * 600 + 8}
     assert tuner.Tuner(len(cases.SWEPT) - 1, "cpu", True).launches({})
@@ -121,37 +149,27 @@ def test_the_sweep_times_each_launch_of_the_changes_that_have_an_effect(backend,
 
 
 @no_gpu
-def test_compile_peers_models_and_break_evens_reach_the_summary(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "_BREAK_EVEN_OPS", ("dropout",))
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the worker sets it
+def test_compile_peers_and_models_reach_the_summary(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "time_interleaved", lambda runs, *_: dict.fromkeys(runs, 1.0))
     monkeypatch.setattr(worker.measure, "time_interleaved", worker.time_interleaved)
     with torch.compiler.set_stance(force_backend="eager"):
-        for names in (["dropout_add_layer_norm", "bfloat16"], ["break_even"], ["mobilenet_v2"], ["augment_batched"]):
-            assert worker.main(["bench", *names, "--dry-run", "--out", str(tmp_path)]) == 0
-    rows = [" ".join(row.split()) for row in summary.page(tmp_path).splitlines()]
-    assert (
-        "| Dropout → + residual → LayerNorm, bfloat16, eager, large | compile | 1.00× | 1.00× | worst 1× | yes |"
-        in rows
-    )
-    assert "| Dropout, 0 MB | 1.00× | 1.00× |" in rows
-    assert "| MobileNetV2 training step, batch 4, CUDA graphs | 1000.00 | 1.00× | yes | 1.00× | |" in rows
+        for names in (["dropout_add_layer_norm", "bfloat16"], ["unet"], ["augment_batched"]):
+            assert work(tmp_path, "bench", *names) == 0
+    assert {
+        "| Dropout → + residual → LayerNorm, bfloat16, eager, large | compile | 1.00× | 1.00× | worst 1× | yes |",
+        "| GroupNorm U-Net training step, batch 4, converted, CUDA graphs | 1000.00 | 1.00× | 1.00× | |",
+        "| GroupNorm U-Net training step, batch 8, with Inductor, eager | 1000.00 | 1.00× | | 1.00× |",
+        "| GroupNorm U-Net training step, autocast, eager, compile backend | eager | 1.00× | 1.00× | 1.5× | no |",
+    } <= {" ".join(row.split()) for row in summary.page(tmp_path).splitlines()}
 
 
-def test_a_wrong_model_is_not_timed(monkeypatch):
-    monkeypatch.setattr(models.fastreg, "convert", lambda model: model.eval())
-    with pytest.raises(WrongResult, match="logits"):
-        models.group("mobilenet_v2", dry=True).cases[0].build(Settings(compile=False)).check()
-
-
-@no_gpu
-def test_warming_up_times_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    monkeypatch.setattr(models, "BATCHES", (4,))  # its largest is left out
-    monkeypatch.setattr(tuner, "CHANGES", {})
-    for job in (["bench", "dropout2d", "bfloat16"], ["bench", "bert"], ["sweep", "0"]):
-        assert worker.main([*job, "--warm", "--dry-run", "--out", str(tmp_path)]) == 0
-    assert not list(tmp_path.rglob("*.json"))
+@pytest.mark.parametrize("name", models.NETWORKS)
+def test_each_network_takes_its_batch_and_gives_logits_last(name):
+    for package in models.NETWORKS[name].requires:
+        pytest.importorskip(package)
+    model, draw = models.NETWORKS[name].build(True)
+    logits = model(draw(2))
+    assert len(logits) == 2 and logits.shape[-1] >= 10
 
 
 @no_gpu
