@@ -30,8 +30,10 @@ def _step(module, inputs, layers):
 
 
 def microseconds(op, layers=1, seconds=2.0):
-    """Those of each layer in a step forward and backward, for fastreg and for stock torch. Many layers share the cost
-    of starting autograd, as in a model; they need an op that keeps the shape."""
+    """One layer's time, forward and backward, for fastreg and for stock torch.
+
+    Several layers share the cost of starting autograd, as in a model. They need an op that keeps the shape.
+    """
     case = Case(op, _SHAPE, cases.NHWC)
     inputs, libraries = make_inputs(case, "cpu", torch.zeros_like), {"fastreg": FASTREG, "stock": STOCK}
     with offline.standing_in("sm_90"):

@@ -93,13 +93,13 @@ def capture(target):
 
 
 def _forget():
-    """All that was planned for another device."""
+    """Clears all that was planned for another device."""
     for clear in (launch.hardware.cache_clear, launch.on_nvidia.cache_clear, make_plan.cache_clear, memo.forget):
         clear()
 
 
 def launches(case, target):
-    """Those of one step. Meta tensors have no values, so a step that waited for one would raise."""
+    """The launches of one step. Meta tensors have no values, so a step that waited for the GPU would raise."""
     with capture(target) as found:
         trial = cases.trial(case, "cpu" if case.op in ("cutmix", "mixup") else "meta")  # Beta draws need values
         found.clear()
@@ -108,7 +108,7 @@ def launches(case, target):
 
 
 def elements_per_thread(launch):
-    """The elements of the input that one way along the main path covers; None where that is no fixed number."""
+    """The input elements that a thread covers in one pass along the main path; None if that number varies."""
     constants, metadata = launch.constants, launch.compiled.metadata
     if isinstance(tile := constants.get("TILE"), Tile):
         elements = max(tile.planes, 1) * tile.depth * tile.rows * tile.columns

@@ -31,7 +31,7 @@ CHECKS = {
     for op, entry in CATALOGUE.items()
     for name, fields in entry.checks.items()
 }
-# Relative to the largest expected value. The halves allow one truncation.
+# Relative to the largest expected value. A half type may be off by one truncation.
 _ROUNDING = {"float64": 1e-11, "float32": 1e-5, "bfloat16": 2**-7, "float16": 2**-10, "uint8": 0}
 _SEED = 1
 

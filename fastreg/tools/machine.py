@@ -1,4 +1,4 @@
-"""What a result depends on."""
+"""The versions and the processor that a result depends on."""
 
 import importlib.util
 import platform
@@ -9,7 +9,7 @@ import torch
 
 
 def versions() -> dict[str, str]:
-    """Those of Python, torch and the kernels' compilers that are installed."""
+    """The versions of Python, fastreg, torch and the kernels' compilers that are installed."""
     compilers = filter(importlib.util.find_spec, ("numba", "triton"))
     found = {name: importlib.import_module(name).__version__ for name in ("fastreg", *compilers)}
     return {"python": platform.python_version(), "fastreg": found["fastreg"], "torch": str(torch.__version__)} | found

@@ -35,7 +35,7 @@ class Noise(NamedTuple):
     """How a random layer uses the stream."""
 
     kind: str  # one of fastreg_kernels.noise's
-    axes: int | None = None  # those that have decisions of their own, if not all do
+    axes: int | None = None  # only this many leading axes get random numbers of their own; None means all
 
     def apply(self, seed: int, strides: Sequence[int], x: Tensor, amount: float, block: int | None = None) -> Tensor:
         """The layer's output for x, where the kernel's input has these strides."""

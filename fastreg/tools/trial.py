@@ -79,11 +79,11 @@ class Trial:
         def step() -> Any:
             return (y := forward(*inputs)), torch.autograd.grad(y, leaves, grads)
 
-        # It leaves the gradient mode to its caller, which keeps that out of a timing.
+        # The caller sets the gradient mode, so that a timing does not include switching it.
         self.run: Run = step if case.tracked else partial(forward, *inputs)
 
     def results(self, channels: slice = ALL) -> dict[str, list[Tensor]]:
-        """Takes a step."""
+        """Takes a step, and gives these channels of its outputs, gradients and buffers."""
         with torch.set_grad_enabled(self.case.tracked):
             y, grads = self.run() if self.case.tracked else (self.run(), ())
         buffers = self.module.buffers() if self.case.way != "function" else ()

@@ -25,7 +25,7 @@ FLOAT64_BUDGET = 60  # for a whole kernel. A consumer GPU takes 16 cycles for ea
 INSTRUCTIONS_PER_BYTE = 10
 RANDOM_BUDGET = {"dropout": {"bfloat16": 19, "float32": 38}, "noise": {"bfloat16": 30, "float32": 38}}
 MASK_INSTRUCTIONS = 3  # every channel reads the norm's mask again, which moves no bytes but is unpacked and counted
-# On GPUs that have three times an H100's instructions for each byte.
+# Bytes that may spill. These GPUs can issue three times an H100's instructions for each byte that they move.
 SPILLS = {("bn_relu_pool3", "sm_86"): 64, ("bn_relu_pool3", "sm_89"): 64}
 COMPUTE_BOUND = ("gelu_dropout",)
 # These move a few bytes per channel, per sample or per dropped square, or gather pixels one at a time.
@@ -35,7 +35,7 @@ SINE_TABLE_BYTES = 32  # libdevice keeps that of its slow path for huge angles o
 
 
 def in_turn(cases, key=lambda case: case):
-    """Pairs each case with one target. Those of one key get the same, so they share kernels."""
+    """Pairs each case with one target. Cases with equal keys get the same target, so that they share compiled code."""
     targets, turns = list(offline.TARGETS), {}
     return [(case, targets[turns.setdefault(key(case), len(turns)) % len(targets)]) for case in cases]
 

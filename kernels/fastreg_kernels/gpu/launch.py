@@ -35,7 +35,9 @@ _RUNTIME, _COMPILATION = triton.knobs.runtime, triton.knobs.compilation
 INTERPRETED = bool(_RUNTIME.interpret)
 VECTOR_BYTES = 16  # the widest access, and the alignment that Triton specialises pointers on
 NARROW_LIMIT = 2**30  # below this many elements int32 offsets have room for a last, partly masked tile
-LAST_FIRST = not triton.__version__.startswith("3.6.")  # the order in which a tile's axes get their threads
+# Triton spreads threads over a tile's contiguous axis first. Then 3.6 goes on from the first axis, and later versions
+# from the last.
+LAST_FIRST = not triton.__version__.startswith("3.6.")
 _BUFFER_BYTES = 2**31  # on AMD, Triton also specialises a pointer on whether its storage is smaller
 
 direct_launch_failure: str | None = None  # once it is set, every launch is Triton's ordinary one
@@ -79,7 +81,7 @@ class Kernel:
         registers: int | None = None,
         **constants: Any,
     ) -> "Prepared":
-        """Given `registers` per thread, NVIDIA's assembler uses no more, and uses them to issue loads early."""
+        """`registers` is each thread's limit on NVIDIA. The assembler also fills it, by issuing loads earlier."""
         return Prepared(self, grid, scalars, threads, registers, constants)
 
     def __call__(
@@ -123,7 +125,7 @@ class Prepared:
         self.sources: Sequence[str | None] = kernel.pointers  # the names of its tensors in a `Series`
 
     def given(self, **sources: str | None) -> "Prepared":
-        """In a `Series`, these pointers get the tensors of other names, or None."""
+        """A copy for a `Series`, in which each of these parameters gets the tensor of another name, or None."""
         other = copy.copy(self)
         other.sources = tuple((dict(zip(self.kernel.pointers, self.sources, strict=True)) | sources).values())
         return other
@@ -217,8 +219,11 @@ def widened(values: tl.tensor) -> tl.tensor:
 
 @device_function
 def laid_out_like(values: tl.tensor, loaded: tl.tensor) -> tl.tensor:
-    """`values`, in the same threads as the floats `loaded`. Triton may otherwise pass what does not depend on a load
-    through shared memory. The comparison is always false, and LLVM removes it."""
+    """`values`, held by the same threads as the floats `loaded`.
+
+    Triton may choose other threads for what does not depend on a load, and then move it through shared memory. This
+    comparison adds such a dependence. It is always false, so LLVM removes it.
+    """
     return tl.where(loaded < loaded, tl.full(values.shape, 0, values.dtype), values)
 
 

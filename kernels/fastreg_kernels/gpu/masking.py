@@ -63,7 +63,10 @@ def fastreg_clear_blocks(
     column_stride: tl.int64,
     PLACES: tl.constexpr,
 ) -> None:
-    """Corners are rare, so one warp draws many, then clears their squares in turn. Racing stores all write zero."""
+    """DropBlock. Few places start a dropped square, so a warp draws many places, and then clears each square in turn.
+
+    Squares may overlap, which is safe because every store writes zero.
+    """
     offsets, origin = _block_offsets(PLACES), tl.program_id(0).to(tl.int64) * PLACES
     dropped = ~philox.kept(tl.load(seed), offsets, threshold) & (offsets < places)
     pending = tl.where(dropped, (offsets - origin).to(tl.int32), PLACES)
@@ -123,7 +126,7 @@ def _decisions(
     size, repeat, inner = sharing
     if SHARED == "not":
         found = tl.load(kept + offsets, inside)
-    elif SHARED == "by runs":  # no shorter than a vector, which so meets at most two
+    elif SHARED == "by runs":  # a run is no shorter than a vector, so a vector meets at most two
         run = quotient(first, repeat)
         end = (run + 1) * repeat
         found = tl.where(offsets < end, tl.load(kept + run, first < size), tl.load(kept + run + 1, end < size))

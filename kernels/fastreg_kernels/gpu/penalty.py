@@ -23,8 +23,8 @@ _CHUNK, _ALIGNMENT = tl.constexpr(CHUNK), tl.constexpr(ALIGNMENT)
 _BLOCK = tl.constexpr(CHUNK // 2 if INTERPRETED else 2048)
 _SLOTS = (1, 8, 64)  # each compiles a kernel. The arguments of a launch may take 4 KB
 
-# Triton specialises the integers in a tuple on their width and on being 1 or a multiple of 16. As _TAG + 2 n, all are
-# alike for |n| < 2^60.
+# Triton compiles again when an integer in a tuple changes its width, or becomes 1 or a multiple of 16. So pass n as
+# _TAG + 2 n, which is odd and 64 bits wide for any |n| < 2^60.
 _TAG = 2**62 + 1
 _HALF_TAG = tl.constexpr(_TAG // 2)
 

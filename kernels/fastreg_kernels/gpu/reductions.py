@@ -4,7 +4,7 @@ Each program of one launch writes its own entries of the table, and a later laun
 programs never communicate within a launch, nothing needs zeroing, and results are deterministic.
 
 All arithmetic is in the working dtype, as most GPUs are 64 times slower in float64. Moments are taken about a centre
-that follows their mean, so they cancel at no mean or outlier.
+that follows their mean, so neither a large mean nor an outlier costs the variance its digits.
 """
 
 from typing import NamedTuple
@@ -26,13 +26,13 @@ class Moments(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Where the partial sums lie in their buffer. Those of one unit are `run` neighbours in each of some lines."""
+    """Where the partial sums lie in their buffer. A unit is a channel or a group, and has `run` sums in each line."""
 
     start: int
     field: int  # from one kind of sum to the next
     pitch: int  # from one line to the next
     run: int
-    terms: int  # of one unit
+    terms: int  # partial sums of one unit, over all lines
 
 
 @device_function
@@ -47,7 +47,7 @@ def tree_sum(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @device_function
 def sum_both(a: tl.tensor, b: tl.tensor, AXIS: tl.constexpr) -> tuple:
-    """Two sums behind the same barriers. They keep the axis."""
+    """Two sums across threads for the synchronisation cost of one. They keep the axis."""
     if a.shape[AXIS] > 1:
         a, b = tl.split(tree_sum(tl.join(a, b), AXIS))
     return a, b
@@ -84,8 +84,8 @@ def joined_along(m: Moments, AXIS: tl.constexpr) -> Moments:
 
 @device_function
 def mean_and_variance(m: Moments) -> tuple:
-    """The rounded mean, what that leaves out, and the biased variance. All are zero if the count is."""
-    m = recentred(m, mean_with(m, 0.0, 0.0))  # values that are all alike now leave exactly nothing
+    """The rounded mean, its rounding error, and the biased variance. All are zero if the count is."""
+    m = recentred(m, mean_with(m, 0.0, 0.0))  # so that equal values have a variance of exactly zero
     share = 1 / tl.maximum(m.count, 1.0)
     rest = m.first * share
     variance = m.second * share - rest * rest

@@ -14,7 +14,7 @@ _RED, _GREEN, _BLUE = map(tl.constexpr, spec.LUMA)
 
 
 class Summary(NamedTuple):
-    """Of some values: in each lane, in a program's share, or in an image. All are float32."""
+    """Float32 statistics of the values in each lane, in a program's share of an image, or in a whole image."""
 
     lowest: tl.tensor
     highest: tl.tensor  # NaN if any is
@@ -85,7 +85,7 @@ def leave(summaries: tl.tensor, lanes: Summary, MOMENTS: tl.constexpr) -> None:
 
 @device_function
 def merged(summaries: tl.tensor) -> Summary:
-    """What a launch with this one's grid left. The compiler drops whichever fields the caller does not read."""
+    """Joins the summaries that an earlier launch on the same grid stored. The compiler drops unread fields."""
     shares = tl.arange(0, _SHARES)
     at, left = summaries + shares, shares < tl.num_programs(1)
     return _joined(

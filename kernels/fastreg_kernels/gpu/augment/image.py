@@ -237,7 +237,7 @@ def transform(
             (batch.x, written[0], table, batch.indices, *written[1:], batch.seed, summaries),
             scalars,
             division.warps,
-            STEPS=plan.steps & (step - 1),  # a statistic is of the steps with lower flags
+            STEPS=plan.steps & (step - 1),  # a step measures the image as the earlier steps, with lower flags, leave it
             MEASURED=step,
             FILL=plan.fill,
             FINAL=final,

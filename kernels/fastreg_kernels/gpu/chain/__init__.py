@@ -139,7 +139,7 @@ def _backward(chain: Chain, like: Backward, device: torch.device, exchanged: boo
 
     sources: dict[str, str | None] = {"grad_residual": None, "partials": None, "sums": "partials"}
     if like.grad_residual is not None and _stored_exactly(chain, like.grad_x.dtype):
-        # That is the gradient of the branch too: one read in place of grad_y and the residual.
+        # The residual's gradient is also that of the norm's branch. Read it back, in place of grad_y and the residual.
         chain, inputs = chain._replace(residual=False, post="", noise="", window=0, padding=0), 2
         sources |= {"grad_y": "grad_residual"} | dict.fromkeys(("residual", "bias", "seed", "winners"))
     totals = planner.totals(start) if plan.staged or exchanged else table
@@ -166,7 +166,7 @@ def _backward(chain: Chain, like: Backward, device: torch.device, exchanged: boo
 
 
 def _lazily(plan: Callable[[Chain, Any, torch.device, bool], Launch], chain: Chain, like: Any) -> Launch:
-    """Examples tell neither the device nor whether there are other processes."""
+    """Plans at the first call, as the example tensors show neither the device nor whether processes synchronise."""
     like, planned = like._make(None if tensor is None else tensor.detach().to("meta") for tensor in like), {}
 
     def launch(tensors: tuple, exchange: Exchange | None) -> None:

@@ -79,9 +79,12 @@ def fastreg_backward(
     TILE: tl.constexpr,
     EXCHANGED: tl.constexpr,
 ) -> None:
-    """Write the gradients that are given. `partials` is a table to fill with sums of g and g * (x - mean); `sums` is
-    one that an earlier launch filled, over `population` values for each unit. A group's table has those sums times the
-    weight, and then the parameters' gradients."""
+    """Writes each gradient whose pointer is not None.
+
+    The first launch fills the table `partials` with sums of g and g * (x - mean). The second gets that table as `sums`,
+    over `population` values for each channel or group. A group norm's table has four fields: those two sums times the
+    weight, and the gradients of the bias and the weight.
+    """
     sizes = indexed(
         (total, channels, inner, span, rows, blocks, across, down, height, width, pooled_height, pooled_width), TILE
     )
@@ -125,7 +128,8 @@ def fastreg_backward(
             if STEPS.drop_path:
                 grad = path_dropped(grad, site, numbers, TILE)
             if partials is not None:
-                # Outside a tile the gradient is already zero, unless it is a neighbour's or the derivative is NaN.
+                # Elements outside the tile already have a zero gradient, unless a ragged vector loaded a neighbour's,
+                # the activation's derivative is NaN there, or the norm has a mask.
                 if TILE.grain != TILE.vector or STEPS.post.overflows or mask is not None:
                     grad, centred = tl.where(kept, grad, 0.0), tl.where(kept, centred, 0.0)
                 sum_g += thread_sum(grad, TILE)

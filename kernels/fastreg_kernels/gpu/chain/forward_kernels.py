@@ -78,8 +78,8 @@ def fastreg_moments(
         if mask is not None:
             kept = unmasked(mask, site, values)
             counted = kept
-        # A thread first moves its centre to the mean of the old values and some of the new: if it can tell that they
-        # count, those at depth 0. Cancellation then costs a factor of the depth at most.
+        # Each thread first moves its centre to the mean of the old and new values, so that the squares do not cancel.
+        # With no mask and whole vectors, the new values at depth 0 suffice: that loses a factor of the depth at most.
         polled = kept & (along(TILE.depth, DEPTH) == 0) if first_only else kept
         plain = thread_sum(tl.where(polled, values, 0.0), TILE)
         count = _count(counted, plain, TILE)
@@ -149,7 +149,7 @@ def fastreg_forward(
     TILE: tl.constexpr,
     EXCHANGED: tl.constexpr,
 ) -> None:
-    """`batches` is already incremented."""
+    """Runs every step of the chain. `fastreg_moments` has already counted this batch in `batches`."""
     sizes = indexed(
         (total, channels, inner, span, rows, blocks, across, down, height, width, pooled_height, pooled_width), TILE
     )

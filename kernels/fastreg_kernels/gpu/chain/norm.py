@@ -26,13 +26,13 @@ class Statistics(NamedTuple):
 
 @device_function
 def stats_of(stats: tl.tensor, place: Place) -> tl.tensor:
-    """Where each lane's mean is saved. A sample with statistics of its own has two rows."""
+    """Where each lane's mean is saved. A group norm saves a row of means and a row of variances for each sample."""
     return stats + (2 * place.slot - place.channel)
 
 
 @device_function
 def statistics(mean: tl.tensor, variance: tl.tensor, eps: tl.tensor) -> Statistics:
-    """Backward repeats this on the same numbers, so it finds each kink where forward did."""
+    """Backward repeats this on the same numbers, so that a ReLU opens for exactly the elements that it did forward."""
     centre, rest = narrowed(mean, eps.dtype)
     return Statistics(centre, rest, inverse_deviation(variance, eps))
 

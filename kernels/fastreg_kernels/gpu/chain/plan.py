@@ -25,11 +25,11 @@ from fastreg_kernels.gpu.tuning import Tuning
 _MOST_STEPS = 512  # bounds the rounding of a thread's float32 sums
 _FULL_ENOUGH = 0.7  # the share of the chip that a single wave of programs must fill
 _MANY_WAVES = 6  # otherwise there are so many that the last, partial one hardly counts
-_FEWEST_STEPS = 4  # worth a program's fixed cost
-_MERGE_COST = 4  # of reading one partial sum, in elements
-_LONGEST_RUN = 128  # channels of a group whose partial sums each program over planes adds up for itself
+_FEWEST_STEPS = 4  # so many pay for a program's fixed cost
+_MERGE_COST = 4  # reading one partial sum takes as long as reading this many elements
+_LONGEST_RUN = 128  # a group with more channels gets a launch of its own to add up its partial sums
 _FEWEST_ROWS = 4  # neighbouring vectors that the threads of a small plane read at once
-MERGED_TERMS = 128  # of one unit, in each step of a launch that only adds them up
+MERGED_TERMS = 128  # partial sums of one channel or group that a merging launch reads in each step
 _REGISTER_FILE = 2**16
 
 
@@ -72,9 +72,9 @@ class Plan(NamedTuple):
     sizes: Sizes
     programs: int
     options: tuple[int, int | None]  # threads, and registers per thread
-    partials: Table  # those that a reduction writes, for each channel or group
-    at_once: int  # how many of each a launch for adding them up takes in one step
-    staged: bool  # they are too many for every program of the next pass to add up
+    partials: Table  # where the partial sums of each channel or group lie
+    at_once: int  # how many of them a merging launch reads in each step
+    staged: bool  # there are so many that a merging launch adds them up, and not each program of the next pass
 
 
 class Work(NamedTuple):
@@ -100,7 +100,10 @@ def _power_above(n: int) -> int:
 
 
 def _splits(tiles: int, blocks: int, slots: int, one_wave: bool, merge_steps: float) -> int:
-    """How many programs share a block's tiles, if `slots` run at once and each split costs each `merge_steps`."""
+    """How many programs share a block's tiles.
+
+    The device runs `slots` programs at once. Each further split costs every program `merge_steps` steps of adding up.
+    """
     splits = slots // blocks
     if not one_wave or splits * blocks < _FULL_ENOUGH * slots:
         splits = max(splits, min(_ceil_div(_MANY_WAVES * slots, blocks), tiles // _FEWEST_STEPS))
@@ -117,7 +120,7 @@ def _unpooled(shape: torch.Size, last: bool, vector: int, work: Work, tuning: Tu
         return Sizes(total, 1, 1, vector, _ceil_div(total, vector), 1), False, grain
     channels = shape[1]
     inner = 1 if last else total // (shape[0] * channels)
-    # A vector may not straddle two samples that are kept apart, and has to find its part of a mask in one piece.
+    # In a group norm a vector must not span two samples. In a masked norm its part of the mask must be contiguous.
     single = work.group_width or work.masked
     if inner > (1 if single else tuning.small_plane):
         grain = math.gcd(inner, vector)
@@ -172,7 +175,7 @@ def _among(threads: int, tile: Tile, sizes: Sizes, pooled: bool, tuning: Tuning)
             widest //= 2
         planes, columns = 0, min(_power_above(sizes.span), widest)
     rows, depth = max(1, threads * tile.rows * tile.vector // (columns * max(planes, 1))), tile.depth
-    if tile.apart:  # a sample may have fewer rows. Threads that a small plane leaves over get further planes
+    if tile.apart:  # a sample may have fewer rows than the tile. Spare threads then take further planes
         needed = _power_above(sizes.rows)
         if planes:
             fitted = min(rows, needed, needed if pooled else max(_FEWEST_ROWS, needed // depth))
@@ -188,19 +191,17 @@ def make_plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device
     loads = max(1, tuning.vectors // _power_above(work.inputs + work.masked) >> work.heavy)
     sizes, tile = _vectors(shape, last, full, loads, work, tuning)
     planar, samples = tile.planes > 0, shape[0] if tile.apart else 1
-    entries, inner = (
-        sizes.span * samples,
-        1 if planar else sizes.inner,
-    )  # in a line of the table, and of a channel there
+    entries = sizes.span * samples  # in one line of the table of partial sums
+    inner = 1 if planar else sizes.inner  # neighbouring entries that belong to one channel
     run, terms_per_split = work.group_width or inner, sizes.span // sizes.channels * (work.group_width or 1)
     staged = run > _LONGEST_RUN if planar else tile.apart or terms_per_split > 2
     inline = work.merges and not staged
     sizes = sizes._replace(rows=sizes.rows // samples, span=entries if planar else sizes.span)
 
-    # A cell's four vectors cannot be taken fewer at a time, so a demanding pool gets twice the registers.
+    # A thread must hold all four vectors of a pooling cell. Where that takes many registers, halve the threads.
     demanding = pooled and (work.heavy or work.inputs > 1 or itemsize == 8)
     resident = tuning.resident_threads // 2 if demanding else tuning.resident_threads
-    # Each program reads the partial sums of all that share its channels, so over pixels they are few and large.
+    # Each program reads the partial sums of all that share its channels. So in channels last, use few large programs.
     large = work.merges and not planar and inner == 1 and not tile.apart
     threads = resident if large else min(tuning.threads, resident)
     tile = _among(threads, tile, sizes, pooled, tuning)
@@ -222,6 +223,6 @@ def make_plan(shape: torch.Size, last: bool, itemsize: int, device: torch.device
     if inline or work.exchanged:
         tile = tile._replace(terms=max(1, threads * (1 if planar else 4) // lanes))
     at_once = MERGED_TERMS
-    if tile.apart:  # as many as a batch of one has
+    if tile.apart:  # as many as a batch of one has, so that the batch size does not change the compiled code
         at_once = min(_power_above(run * tiles), tuning.merged // min(_power_above(sizes.channels // run), 4))
     return Plan(tile, sizes._replace(blocks=blocks), blocks * splits, (threads, registers), partials, at_once, staged)

@@ -18,7 +18,7 @@ _BLOCKED = tl.constexpr(chain.WINNER_BLOCKED)
 
 
 class Cells(NamedTuple):
-    """Where a tile's rows lie. A paired row holds half a vector of cells, side by side; any other holds one."""
+    """Where a tile's rows lie. A row is one cell or, in a paired tile, the cells that one vector of input spans."""
 
     sample: tl.tensor
     line: tl.tensor
@@ -135,7 +135,7 @@ def pool(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple:
-    """Each window's maximum and winner."""
+    """Each window's maximum, and its winner: a byte that tells backward where in the window the maximum lies."""
     WINDOW: tl.constexpr = STEPS.window
     PAD: tl.constexpr = STEPS.padding
     for i in tl.static_range(WINDOW):
@@ -186,10 +186,8 @@ def unpool(
         dh, dw = along(2, DEPTH), along(TILE.vector, COLUMNS) % 2
         site = _input_site(sizes, place, cells, dh, 0, TILE)
     else:
-        dh, dw = (
-            along(4, DEPTH) % 2,
-            along(4, DEPTH) // 2,
-        )  # by columns: if these looked contiguous, threads would share a cell
+        # Column by column. If the four elements looked contiguous, Triton would spread a cell over several threads.
+        dh, dw = along(4, DEPTH) % 2, along(4, DEPTH) // 2
         site = _input_site(sizes, place, cells, dh, dw, TILE)
     OVERLAPS: tl.constexpr = STEPS.window - 1
     NEIGHBOUR: tl.constexpr = 2 * STEPS.padding - 1  # the side on which another window of 3 overlaps a cell

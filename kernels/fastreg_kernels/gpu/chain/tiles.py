@@ -7,25 +7,28 @@ import triton.language as tl
 from fastreg_kernels.gpu.chain.plan import Sizes
 from fastreg_kernels.gpu.launch import LAST_FIRST, device_function, laid_out_like, multiple, quotient, widened
 
-# Triton hands its threads to a tile's contiguous axis, and then to the others in the order that LAST_FIRST tells.
-# Rows must get them, and then planes, on axis 1, so that a thread holds the whole depth.
+# A tile has four axes, with the planes on axis 1. Each thread has to hold the whole depth, so that it can sum along it
+# without other threads. So the depth is the axis over which Triton spreads threads last.
 DEPTH, ROWS = map(tl.constexpr, (0, 2) if LAST_FIRST else (2, 0))
 COLUMNS = tl.constexpr(3)
 
 
 class Place(NamedTuple):
-    """A program's share of the work. From `slot` on there is one entry per lane: a plane or a column."""
+    """A program's share of the work. A lane is one plane or one column of its tiles, and has one channel.
 
-    block: tl.tensor  # of lanes
-    sample: tl.tensor  # the one that holds all its rows, if they are the pixels of one; otherwise 0
-    split: tl.tensor
+    The fields from `slot` on have an entry for each lane.
+    """
+
+    block: tl.tensor  # which block of lanes the program owns
+    sample: tl.tensor  # the program's sample, for a group norm in channels last; otherwise 0
+    split: tl.tensor  # its number among the programs that share the block
     splits: tl.tensor
     steps: tl.tensor
-    slot: tl.tensor  # the channel, counted on through the samples if they are kept apart. Always in range
+    slot: tl.tensor  # the channel, or for a group norm sample * channels + channel. Always in range
     channel: tl.tensor
     repeat: tl.tensor  # which of its channel's columns the lane is
-    entry: tl.tensor  # in a line of the table of partial sums
-    live: tl.tensor
+    entry: tl.tensor  # the lane's position in a line of the table of partial sums
+    live: tl.tensor  # false for the lanes that only fill up the last block
 
 
 class Site(NamedTuple):
@@ -33,11 +36,11 @@ class Site(NamedTuple):
 
     offsets: tl.tensor
     inside: tl.tensor  # the element is this program's
-    whole: tl.tensor  # and so is all of its vector
+    whole: tl.tensor  # every element of its vector is this program's
     readable: tl.tensor  # its vector is needed, and lies within the tensor
-    counted: tl.tensor  # adds up, by `thread_sum`, to the elements that are inside
-    position: tl.tensor  # in a tensor without the channels, like the norm's mask
-    positioned: tl.tensor  # where that may be read; true of all that are inside
+    counted: tl.tensor  # its `thread_sum` is the number of elements that are inside
+    position: tl.tensor  # the offset in a tensor with no channel axis, like the norm's mask
+    positioned: tl.tensor  # `position` may be read. True at least where `inside` is
 
 
 @device_function
@@ -153,12 +156,12 @@ def locate(sizes: Sizes, place: Place, tile: tl.tensor, TILE: tl.constexpr) -> S
         vector = place.block * (TILE.columns // VECTOR) + column // VECTOR
         first = ((place.sample * sizes.rows + row) * (sizes.span // VECTOR) + vector) * VECTOR
         live = (row < sizes.rows) & (vector < sizes.span // VECTOR)
-        position = row  # under a mask a row is a pixel
+        position = row  # a masked norm has one pixel in each row
     offsets = first + column % VECTOR
     live = tl.broadcast_to(live, offsets.shape)
     inside, whole, readable, count = live, live, live, live
     if TILE.grain != VECTOR:
-        # A vector's own elements as bits, which take one instruction to test for each grain.
+        # One bit for each element of the vector that is this program's. One test then serves a whole grain.
         one = tl.full((), 1, tl.int32)
         low = tl.minimum(tl.maximum(start - first, 0), VECTOR).to(tl.int32)
         high = tl.where(live, tl.minimum(tl.maximum(end - first, 0), VECTOR).to(tl.int32), low)
@@ -181,7 +184,8 @@ def unmasked(mask: tl.tensor, site: Site, loaded: tl.tensor) -> tl.tensor:
 @device_function
 def read(pointer: tl.tensor, site: Site, sizes: Sizes, TILE: tl.constexpr) -> tl.tensor:
     """Loads whole vectors: elements that are not `inside` are zero, or in a ragged tile belong to a neighbour."""
-    if TILE.tail:  # the tensor's last, partial vector is loaded in pieces, and stands in for all that are not readable
+    if TILE.tail:
+        # The tensor's last vector is partial, so it is loaded by elements, and used wherever `readable` is false.
         tail = multiple(sizes.total, TILE.vector) + along(TILE.columns, COLUMNS) % TILE.vector
         values = tl.load(pointer + site.offsets, site.readable, tl.load(pointer + tail, tail < sizes.total))
     else:

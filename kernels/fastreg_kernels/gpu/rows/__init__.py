@@ -54,12 +54,12 @@ def prepare_forward(settings: Rows, like: Forward) -> Launch:
 def prepare_backward(settings: Rows, like: Backward) -> Launch:
     wanted: dict[str, Any] = {"WEIGHT": like.grad_weight is not None, "BIAS": like.grad_bias is not None}
     summing, resident = any(wanted.values()), tuning.current.resident_threads
-    plan = _Plan(settings, like, resident // 2)  # large programs, as each leaves two lines of sums
+    plan = _Plan(settings, like, resident // 2)  # few large programs, as each writes two rows of partial sums
     chunked = plan.chunks > 1
     average = fastreg_row_means.prepare(plan.tiles, (plan.rows, plan.width), plan.threads, **plan.constants)
 
     @functools.cache
-    def on(device: torch.device) -> Launch:  # examples do not tell it
+    def on(device: torch.device) -> Launch:  # the example tensors do not show the device
         slots, width = hardware(device).multiprocessors * resident // plan.threads, plan.width
         splits = (
             min(max(slots // plan.chunks, _ceil_div(plan.tiles, _MOST_STEPS)), plan.tiles) if summing else plan.tiles

@@ -1,6 +1,6 @@
 """The forward pass: one launch or, for chunked rows, one before it for the statistics.
 
-Deviations are summed about a centre near the mean, so they cancel at no mean.
+Deviations are summed about a centre near the mean, so a large mean does not cost the variance its digits.
 """
 
 import triton.language as tl
@@ -37,7 +37,7 @@ def _combined(
 
 @device_function
 def _moments(values: tl.tensor, site: Site, count: tl.tensor, STEPS: tl.constexpr) -> Moments:
-    """Each row's, about its mean or about zero."""
+    """Each row's moments: about its mean for LayerNorm, and about zero for RMSNorm."""
     centre = tl.full(site.row.shape, 0, values.dtype)
     first, counts = centre, centre + count.to(values.dtype)
     if STEPS.centres:

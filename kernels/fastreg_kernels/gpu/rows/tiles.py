@@ -40,7 +40,7 @@ class Steps(NamedTuple):
 
 
 def choose_tile(rows: int, width: int, dtype: torch.dtype, elements: int) -> Tile:
-    """One of at least so many elements. It does not depend on the number of rows, short of 64-bit offsets."""
+    """A tile of at least `elements` elements. The number of rows decides only whether offsets need 64 bits."""
     widest = WIDEST_TILE // (2 if dtype == torch.float64 else 1)
     columns = min(1 << (width - 1).bit_length(), widest)
     height = max(1, (widest * 8 if INTERPRETED else elements) // columns)
@@ -116,7 +116,7 @@ def read_stats(stats: tl.tensor, site: Site, STEPS: tl.constexpr) -> tuple:
 
 @device_function
 def dropped(values: tl.tensor, site: Site, noise: Noise, sample: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    """`sample` is the number of rows in one."""
+    """Dropout or drop path. `sample` is the number of rows in one sample."""
     if STEPS.by_sample:
         values = STEPS.noise.apply(values, philox.kept(noise.key, quotient(site.row, sample), noise.threshold), noise)
     else:
