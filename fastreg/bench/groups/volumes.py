@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -136,7 +137,9 @@ def _work(
 
 def one_step(name: str, settings: Settings) -> Work:
     from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
-    from monai import transforms
+
+    with mock.patch("torch.jit.interface", lambda cls: cls, create=True):  # MONAI 1.6 needs it, and torch 2.16 lacks it
+        from monai import transforms
 
     keys, monai = ["image", "mask"], list[Any]()
     gather: Any = {"prob": 1, "spatial_size": PATCH, "mode": ("bilinear", "nearest"), "padding_mode": "zeros"}

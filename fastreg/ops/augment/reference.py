@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastreg.ops.augment import reference_policy as policy
 from fastreg.ops.augment.reference_policy import blend, gray, pick
+from fastreg.ops.augment.tables import uploaded
 from fastreg_kernels import augment as spec
 from fastreg_kernels.augment import Plan
 from fastreg_kernels.noise import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
@@ -16,13 +17,18 @@ _WORD = 2**32 - 1
 
 def philox(seed: Tensor, blocks: Tensor) -> Tensor:
     """The four words of each of these blocks of the kernels' random stream. Products wrap, and keep their 64 bits."""
-    words = [blocks & _WORD, blocks >> 32, blocks * 0, blocks * 0]
-    for step in range(PHILOX_ROUNDS):
-        keys = seed + step * PHILOX_KEY_STEPS[0], (seed >> 32) + step * PHILOX_KEY_STEPS[1]
-        first, second = words[0] * PHILOX_MULTIPLIERS[0], words[2] * PHILOX_MULTIPLIERS[1]
-        words = [second >> 32 ^ words[1] ^ keys[0], second, first >> 32 ^ words[3] ^ keys[1], first]
-        words = [word & _WORD for word in words]
-    return torch.stack(words, 1)
+    multipliers, steps = (
+        uploaded(pair, torch.int64, seed.device)[:, None] for pair in (PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS)
+    )
+    rounds = torch.arange(PHILOX_ROUNDS, device=seed.device)[:, None, None]
+    even, odd = (
+        torch.stack((blocks & _WORD, blocks * 0)),
+        torch.stack((blocks >> 32, blocks * 0)),
+    )  # words 0, 2 and 1, 3
+    for keys in torch.stack((seed, seed >> 32)).view(2, 1) + rounds * steps:
+        products = (even * multipliers).flip(0)
+        even, odd = (products >> 32 ^ odd ^ keys) & _WORD, products
+    return torch.stack((even, odd & _WORD), 1).flatten(0, 1).T.contiguous()
 
 
 def uniforms(seed: Tensor | None, count: int, device: torch.device) -> Tensor:

@@ -1,10 +1,12 @@
 """Band matrices along the three axes of a patch, in place: blur and simulated low resolution.
 
-A plane is filtered down its rows into scratch space, and from there along its rows back into the patch. The first sweep
-does so to each slice. The second takes the planes that cross the slices, and only copies them back.
+Each row of a plane is mixed with its neighbours into a ring of lines. Once the row is no longer needed, its line is
+filtered along its length back into it. The first sweep does so to each slice. The second takes the planes that cross the
+slices, and only copies the lines back.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from fastreg_kernels.cpu.simd import F32, LANES, Value, first_lanes, fma, splat,
 from fastreg_kernels.cpu.staging import staged
 
 _RUN = 4 * LANES  # four sums at once hide the latency of each
+_ROWS_AHEAD = 4
 _VOXELS_PER_THREAD = 1 << 15
 
 
@@ -29,6 +32,7 @@ class Sweep(NamedTuple):
     down: int  # the radius of the band
     across: int
     padded: int  # the width in whole runs
+    lines: int  # in the ring: a power of two above `down`
     workers: int
 
 
@@ -40,34 +44,38 @@ def _runs(width: Value, run: Callable[[Value, list[Any]], None]) -> None:
         run(width - width % _RUN, [first_lanes(width % _RUN - k) for k in range(0, _RUN, LANES)])
 
 
-def _plane(a: Any, y: Buffer, scratch: Buffer) -> None:
-    sweep, pitch = a.sweep, a.sweep.padded + LANES  # rows of a power of two would share their cache sets
-    for row in span(0, sweep.rows):
-
-        def down(left: Value, masks: list[Any], row: Value = row) -> None:
-            sums = [Variable(splat(0, F32)) for _ in masks]
-            for tap in span(0, 2 * sweep.down + 1):
-                weight, x = a.down[tap * sweep.rows + row], y + ((row + tap - sweep.down) * sweep.row_stride + left)
-                with when(weight != 0):
-                    for k, total in enumerate(sums):
-                        total.value = fma(x.load(k * LANES, masks[k]), weight, total.value)
+def _down(a: Any, plane: Buffer, row: Value, line: Buffer, left: Value, masks: list[Any]) -> None:
+    sweep, sums = a.sweep, [Variable(splat(0, F32)) for _ in masks]
+    for tap in span(0, 2 * sweep.down + 1):
+        weight, x = a.down[tap * sweep.rows + row], plane + ((row + tap - sweep.down) * sweep.row_stride + left)
+        with when(weight != 0):
             for k, total in enumerate(sums):
-                scratch.store(row * pitch + left + k * LANES, total.value)
+                total.value = fma(x.load(k * LANES, masks[k]), weight, total.value)
+    for k, total in enumerate(sums):
+        line.store(left + k * LANES, total.value)
+        plane.prefetch((row + sweep.down + _ROWS_AHEAD) * sweep.row_stride + left + k * LANES)
 
-        _runs(sweep.width, down)
-    for row in span(0, sweep.rows):
 
-        def across(left: Value, masks: list[Any], row: Value = row) -> None:
-            sums = [Variable(splat(0, F32)) for _ in masks]
-            for tap in span(0, 2 * sweep.across + 1):
-                weights, x = a.across + (tap * sweep.padded + left), scratch + (row * pitch + left + tap - sweep.across)
-                for k, total in enumerate(sums):
-                    weight = weights.load(k * LANES)
-                    total.value = where(weight != 0, fma(x.load(k * LANES), weight, total.value), total.value)
-            for k, total in enumerate(sums):
-                y.store(row * sweep.row_stride + left + k * LANES, total.value, masks[k])
+def _across(a: Any, line: Buffer, y: Buffer, left: Value, masks: list[Any]) -> None:
+    sweep, sums = a.sweep, [Variable(splat(0, F32)) for _ in masks]
+    for tap in span(0, 2 * sweep.across + 1):
+        weights, x = a.across + (tap * sweep.padded + left), line + (left + tap - sweep.across)
+        for k, total in enumerate(sums):
+            weight = weights.load(k * LANES)
+            total.value = where(weight != 0, fma(x.load(k * LANES), weight, total.value), total.value)
+    for k, total in enumerate(sums):
+        y.store(left + k * LANES, total.value, masks[k])
 
-        _runs(sweep.width, across)
+
+def _plane(a: Any, plane: Buffer, ring: Buffer) -> None:
+    sweep = a.sweep
+    for row in span(0, sweep.rows + sweep.down):
+        with when(row < sweep.rows):
+            _runs(sweep.width, partial(_down, a, plane, row, ring + (row & (sweep.lines - 1)) * sweep.padded))
+        free = row - sweep.down  # no later row reads this one
+        with when(free >= 0):
+            line = ring + (free & (sweep.lines - 1)) * sweep.padded
+            _runs(sweep.width, partial(_across, a, line, plane + free * sweep.row_stride))
 
 
 @kernel
@@ -89,13 +97,12 @@ def _sweep(y: Tensor, down: Tensor, across: Tensor) -> None:
     planes, rows, width = y.shape
     padded, margin = -(-width // _RUN) * _RUN, -(-len(across) // LANES) * LANES  # taps reach past a row's ends
     workers = max(1, min(torch.get_num_threads(), planes, y.numel() // _VOXELS_PER_THREAD))
-    sweep = Sweep(planes, y.stride(0), rows, y.stride(1), width, len(down) // 2, len(across) // 2, padded, workers)
-    share = rows * (padded + LANES) + 2 * margin
-    scratch, down, across = (
-        y.new_zeros(workers * share),
-        down.float(),
-        torch.nn.functional.pad(across.float(), (0, padded - width)),
-    )
+    radius = len(down) // 2
+    lines = 1 << radius.bit_length()
+    sweep = Sweep(planes, y.stride(0), rows, y.stride(1), width, radius, len(across) // 2, padded, lines, workers)
+    share = lines * padded + 2 * margin
+    scratch, down = y.new_zeros(workers * share), down.float()
+    across = torch.nn.functional.pad(across.float(), (0, padded - width))
     _filter().bind(y=y, scratch=scratch[margin:], down=down, across=across, sweep=sweep, share=share).run(workers)
 
 
