@@ -63,9 +63,9 @@ class Images(NamedTuple):
 
 
 class Stages(NamedTuple):
-    """A pass either warps or resizes. A preprocessing function and ZCA whitening run outside the kernel."""
+    """A preprocessing function and ZCA whitening run outside the kernel."""
 
-    first: Stage | None  # the earlier of a warp and a resize, if there are both
+    first: Stage | None  # a warp that comes before a resize
     before_function: Stage | None
     main: Stage
     after_whitening: Stage | None
@@ -150,7 +150,7 @@ def _crop_offsets(options: Any, source: Size, crop: tuple[int, int], training: b
 
 
 def _transforming(options: Any, x: Images, draws: dict[int, Distribution], flags: int = 0) -> _Steps:
-    """Geometry and colour. The flags are WARP if it scales the crop, RESIZE and POLICY."""
+    """Geometry and colour. The flags are WARP if it scales the crop or follows a resize, RESIZE and POLICY."""
     if x.channels != 3 and any(draw in draws for draw in _OF_COLOURS):
         if x.channels != 1:
             raise ValueError(f"saturation, hue and grayscale need 1 or 3 channels, but the images have {x.channels}")
@@ -192,7 +192,8 @@ def _stage(options: Any, x: Images, steps: _Steps, sizes: tuple[Size, Size, Size
     flags, (source, crop, size) = steps.flags, sizes
     for draw in steps.draws:
         flags |= _STEP_OF_DRAW.get(draw, 0)
-    flags &= ~spec.WARP if flags & spec.RESIZE else -1  # it flips by itself
+    if flags & spec.RESIZE and not steps.flags & spec.WARP:  # a resize can flip by itself
+        flags &= ~spec.WARP
     working, output = _dtypes(options, x)
     constants = {**steps.constants, spec.SLACK: spec.SLACK_PER_PIXEL * max(source)}
     table = tuple([float(value) for value in spec.build_table(steps.draws, constants)])
@@ -249,7 +250,7 @@ def plan_stages(options: Any, x: Images, training: bool, fitting: bool = False) 
     first = before_function = after_whitening = None
     flags, sizes, resized = spec.WARP if size != crop else 0, (source, crop, size), (size, size, size)
     if boxed and warps:
-        first = _stage(options, x, _transforming(options, x, {}, spec.RESIZE), resized, last=False)
+        flags = spec.RESIZE | spec.WARP
     elif boxed or shrinks:
         if warps:
             checks.image_shape(x.channels, *crop)

@@ -7,11 +7,11 @@ WARP's geometry, from an output pixel back to the input: flip, scale to the crop
 the crop's offset, then rotation . shift . shear . zoom about the input's centre, and the fill mode. The other steps
 follow in the order of their flags below.
 
-RESIZE takes its place. Along each axis a box (start, L, R, skip) resizes the L pixels from `start` to R, and keeps
-those from `skip` on, which may then be flipped. Pixel p of the R is a weighted mean of the pixels i of the L. With
-lengths in units of 1 / 4R pixels, its centre is (4p + 2) L, and theirs are (4i + 2) R. A weight falls linearly with
-the distance, to zero at 4 max(L, R) with ANTIALIAS, or else at 4R. Without BILINEAR that reach is 2R, and the centre
-is moved by 1 to break ties. Boxes are clamped to the image.
+RESIZE takes its place: a launch has one or the other. Along each axis a box (start, L, R, skip) resizes the L pixels
+from `start` to R, and keeps those from `skip` on, which may then be flipped. Pixel p of the R is a weighted mean of the
+pixels i of the L. With lengths in units of 1 / 4R pixels, its centre is (4p + 2) L, and theirs are (4i + 2) R. A weight
+falls linearly with the distance, to zero at 4 max(L, R) with ANTIALIAS, or else at 4R. Without BILINEAR that reach is
+2R, and the centre is moved by 1 to break ties. Boxes are clamped to the image.
 
 `follow(plan, table, batch, fill, y)` gives a Batch of masks the same geometry by nearest neighbour, and writes `fill`
 where an image gets CVAL. y is contiguous. The plan has no BILINEAR.
@@ -97,6 +97,7 @@ class Batch(NamedTuple):
     boxes: Tensor | None  # int64 [N, 2, 4] for RESIZE: of the rows, and of the columns
     operations: Tensor | None  # float32 [N, K, OPERATION] for POLICY
     seed: Tensor | None  # None if no draw is random
+    first: int = 0  # the first image's number in the random stream; on a GPU always 0
 
 
 def in_runs(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -154,8 +155,6 @@ def fault(plan: Plan, table: Sequence[float], source: Sequence[int], size: Seque
         return "a size is out of range"
     if plan.steps & RESIZE and max(source[1], source[2]) > MAX_LENGTH:
         return "a size is out of range"
-    if plan.steps & WARP and plan.steps & RESIZE:
-        return "one pass cannot both warp and resize"
     if not plan.steps & (WARP | RESIZE) and tuple(source[1:]) != tuple(size):
         return "the size changes without a warp"
     if plan.steps & (SATURATE | TURN_HUE) and source[0] != 3:

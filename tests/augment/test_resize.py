@@ -92,6 +92,17 @@ def test_a_batch_with_indices(device, options):
     assert_matches(module(x, [3, 0, 3]), expected, scale=8 * float(expected.abs().max()))  # steep edges
 
 
+@pytest.mark.parametrize(("form", "indices"), [(torch.clone, None), (torch.clone, [4, 0, 4, 1, 2]), (list, None)])
+def test_a_resize_and_a_warp_take_a_batch_in_parts(monkeypatch, form, indices):
+    x, module = form(images(5, 3, 23, 29)), ImageAugment(30, **CROP, **FLIPS, policy="rand", erase_p=0.5)
+    masks, results = form(torch.randint(9, (5, 23, 29))), []
+    for values in (2**20, 3 * 19 * 11 * 2):
+        monkeypatch.setattr("fastreg.ops.augment.launches._PART_VALUES", values)
+        with torch.random.fork_rng(), fastreg.backend("numba"):
+            results.append(module(x, indices, masks=masks))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_crop_is_taken_before_it_is_shrunk():
     x = images(2, 3, 12, 16)
     y = ImageAugment(crop_size=(8, 10), output_size=4).eval()(x)

@@ -8,7 +8,8 @@ from torch import Tensor
 from fastreg import torch_internals as internals
 from fastreg.ops import route
 from fastreg.ops.augment import reference
-from fastreg.ops.augment.tables import resident, uploaded
+from fastreg.ops.augment.launches import launch
+from fastreg.ops.augment.tables import uploaded
 from fastreg.ops.call import SEED, Call, Spec, if_given
 from fastreg.ops.layout import is_channels_last, memory_format, standard_strides, strides_for
 from fastreg.ops.op import Launch, Op
@@ -92,14 +93,6 @@ def parameter_specs(stage: Stage, t: Images, count: int, channels: int) -> dict[
     }
 
 
-def launch(call: Call, t: Images, images: spec.Batch, masks: spec.Batch | None, out: Augmented) -> None:
-    stage, kernels = call.settings, route.kernels(call.backend, "augment")
-    table = resident(stage.table, torch.float32, out.y.device)
-    kernels.augment(stage.plan, table, images, t.mean, t.std, out.y)
-    if masks is not None:
-        kernels.follow(stage.plan.nearest(), table, masks, stage.mask_fill, out.masks)
-
-
 def in_torch(stage: Stage, t: Images, count: int) -> Augmented:
     """The pass in torch's ops, with the kernels' random numbers. `t.x` and `t.masks` may be lists."""
     size, device = (stage.height, stage.width), (t.x if t.boxes is None else t.boxes).device
@@ -157,7 +150,7 @@ class Augment(OverImages):
             if t.indices is not None and t.indices.is_cpu:  # on a GPU a wrong one is fatal in torch too
                 check_range("indices", t.indices, len(t.x))
             images = spec.Batch(t.x, None, t.indices, t.boxes, t.operations, t.seed)
-            launch(call, t, images, None if t.masks is None else images._replace(x=t.masks), out)
+            launch(call, images, None if t.masks is None else images._replace(x=t.masks), t.mean, t.std, *out)
 
         return run
 

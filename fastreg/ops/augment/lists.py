@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fastreg.ops import library, route
 from fastreg.ops.augment import image
-from fastreg.ops.augment.image import IMAGE_DTYPES, Augmented, Images, Stage
+from fastreg.ops.augment.image import IMAGE_DTYPES, Images, Stage
+from fastreg.ops.augment.launches import launch
 from fastreg.ops.augment.tables import resident
 from fastreg.ops.call import Call, arguments, from_arguments, parameters
 from fastreg_kernels import augment as spec
@@ -111,7 +112,7 @@ def _launch(*args: Any) -> tuple[Tensor, Tensor]:
         return spec.Batch(items[0][None], sources, None, t.boxes, t.operations, t.seed)
 
     y, masks = _allocate(call.settings, given)
-    image.launch(call, t, batch(t.x), batch(t.masks) if t.masks else None, Augmented(y, masks))
+    launch(call, batch(t.x), batch(t.masks) if t.masks else None, t.mean, t.std, y, masks)
     return y, masks
 
 

@@ -23,27 +23,31 @@ class Points(NamedTuple):
     clipped: bool  # whether boxes are cut at the image's edges
 
 
-def _unflipped(pixels: Tensor, flip: Tensor, count: int) -> Tensor:
-    return torch.where(flip < 0, count - pixels, pixels)
-
-
-def _first_map(stage: Stage, t: Images, values: Tensor) -> Tensor:
-    """The warp's or the resize's. It is affine, so where it takes three points tells all."""
-    probes = torch.eye(3, dtype=values.dtype, device=values.device)  # (1, 0), (0, 1) and (0, 0)
+def _probes(stage: Stage, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The x and y of (1, 0), (0, 1) and (0, 0) before the flips. Where an affine map takes these three tells all."""
+    x, y, _ = torch.eye(3, dtype=values.dtype, device=values.device)
     x, y = (
-        _unflipped(probes[0], values[spec.FLIP_X], stage.width),
-        _unflipped(probes[1], values[spec.FLIP_Y], stage.height),
+        torch.where(values[spec.FLIP_X] < 0, stage.width - x, x),
+        torch.where(values[spec.FLIP_Y] < 0, stage.height - y, y),
     )
-    if t.boxes is not None:
-        start, length, resized, skip = t.boxes.flip(1).to(values.dtype).unbind(2)
-        found = (torch.stack((x, y), 1) + skip[..., None]) * (length / resized)[..., None] + start[..., None]
-    else:
-        height, width = t.x.shape[2:]
-        x = x * (stage.plan.crop_width / stage.width) + (values[spec.CROP_X] - width / 2)
-        y = y * (stage.plan.crop_height / stage.height) + (values[spec.CROP_Y] - height / 2)
-        y, x = reference.about_centre(values, y, x)
-        found = torch.stack((x + width / 2, y + height / 2), 1)
-    return torch.cat((found[..., :2] - found[..., 2:], found[..., 2:]), 2)
+    return x, y
+
+
+def _through(probes: Tensor) -> Tensor:
+    return torch.cat((probes[..., :2] - probes[..., 2:], probes[..., 2:]), 2)
+
+
+def _resize_map(stage: Stage, values: Tensor, boxes: Tensor) -> Tensor:
+    start, length, resized, skip = boxes.flip(1).to(values.dtype)[..., None].unbind(2)
+    return _through((torch.stack(_probes(stage, values), 1) + skip) * (length / resized) + start)
+
+
+def _warp_map(stage: Stage, values: Tensor, height: int, width: int) -> Tensor:
+    x, y = _probes(stage, values)
+    x = x * (stage.plan.crop_width / stage.width) + (values[spec.CROP_X] - width / 2)
+    y = y * (stage.plan.crop_height / stage.height) + (values[spec.CROP_Y] - height / 2)
+    y, x = reference.about_centre(values, y, x)
+    return _through(torch.stack((x + width / 2, y + height / 2), 1))
 
 
 def _policy_map(operation: Tensor) -> Tensor:
@@ -58,8 +62,17 @@ def maps(stage: Stage, t: Images, count: int, device: torch.device) -> list[Tens
     dtype = torch.float32 if device.type == "mps" else torch.float64  # a difference of two probes loses digits
     uniforms = reference.uniforms(t.seed, count, device).to(dtype)
     values = reference.draw(uploaded(stage.table, dtype, device), uniforms).flatten(2)
+    if t.boxes is None:
+        found = [_warp_map(stage, values, *t.x.shape[2:])]
+    elif stage.plan.steps & spec.WARP:
+        found = [
+            _resize_map(stage, torch.zeros_like(values), t.boxes),
+            _warp_map(stage, values, stage.height, stage.width),
+        ]
+    else:
+        found = [_resize_map(stage, values, t.boxes)]
     operations = () if t.operations is None else t.operations.to(dtype).unbind(1)
-    return [_first_map(stage, t, values), *map(_policy_map, operations)]
+    return [*found, *map(_policy_map, operations)]
 
 
 def _inverse(matrix: Tensor) -> Tensor:

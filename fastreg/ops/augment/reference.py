@@ -127,6 +127,15 @@ def _resize(steps: int, x: Tensor | list[Tensor], values: Tensor, boxes: Tensor,
     return _resize_rows(steps, x.mT, boxes[:, 1], values[spec.FLIP_X], size[1]).mT
 
 
+def _moved(
+    plan: Plan, table: Tensor, x: Any, values: Tensor, size: tuple[int, int], boxes: Tensor | None, fill: Tensor | int
+) -> Tensor:
+    warps = plan.steps & spec.WARP
+    if boxes is not None:
+        x = _resize(plan.steps, x, torch.zeros_like(values) if warps else values, boxes, size)  # the last step flips
+    return _warp(plan, table, x, values, size, fill) if warps else x
+
+
 def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:
     (red, green, blue), top = x.split(1, 1), x.amax(1, True)
     chroma = top - x.amin(1, True)
@@ -175,10 +184,7 @@ def augment(
     table = table.to(uniforms.dtype)
     x = [image.to(table.dtype) for image in x] if isinstance(x, list) else x.to(table.dtype)
     values = draw(table, uniforms)
-    if boxes is not None:
-        x = _resize(plan.steps, x, values, boxes, size)
-    elif plan.steps & spec.WARP:
-        x = _warp(plan, table, x, values, size, table[spec.CVAL])
+    x = _moved(plan, table, x, values, size, boxes, table[spec.CVAL])
     for operation in () if operations is None else policy.each(operations, table.dtype):
         x = policy.apply(table, x, operation, bool(plan.steps & spec.BILINEAR))
     x = _recolour(plan.steps, table, x, values) * table[spec.RESCALE]
@@ -210,10 +216,7 @@ def follow(
     operations: Tensor | None,
 ) -> Tensor:
     """The masks of `augment`'s images, by a plan without BILINEAR and the values of `draw`."""
-    if boxes is not None:
-        masks = _resize(plan.steps, masks, values, boxes, size)
-    elif plan.steps & spec.WARP:
-        masks = _warp(plan, table, masks, values, size, fill)
+    masks = _moved(plan, table, masks, values, size, boxes, fill)
     for operation in () if operations is None else policy.each(operations, table.dtype):
         moved = policy.move(masks, operation, fill, table[spec.SLACK], smooth=False)
         masks = torch.where(operation[spec.KIND] == spec.MOVE, moved, masks)

@@ -69,6 +69,7 @@ def describe(batch: Batch, table: Tensor) -> tuple[str, dict[str, Any]]:
         "boxes": _UNUSED if batch.boxes is None else batch.boxes,
         "operations": table if operations is None else operations,
         "seed": _UNUSED if batch.seed is None else batch.seed,
+        "first": batch.first,
         "given": Given(
             batch.sources is not None, batch.indices is not None, 0 if operations is None else operations.shape[1]
         ),

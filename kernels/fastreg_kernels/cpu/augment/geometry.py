@@ -62,7 +62,7 @@ def lerp(first: Value, second: Value, weight: Value) -> Value:
 
 def draw(a: Any, image: Value) -> Buffer:
     """The image's draws, by their names in `fastreg_kernels.augment`."""
-    words = philox.philox(a.seed[0], iota(philox.BLOCKS, I64) + image * spec.DRAW_BLOCKS)
+    words = philox.philox(a.seed[0], iota(philox.BLOCKS, I64) + (a.first + image) * spec.DRAW_BLOCKS)
     pairs = [
         shuffle([lane // 2 + lane % 2 * 8 for lane in range(LANES)], *(w.to(I32) for w in words[k::2])) for k in (0, 1)
     ]

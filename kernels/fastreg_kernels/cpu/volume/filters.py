@@ -1,8 +1,8 @@
 """Band matrices along the three axes of a patch, in place: blur and simulated low resolution.
 
 Each row of a plane is mixed with its neighbours into a ring of lines. Once the row is no longer needed, its line is
-filtered along its length back into it. The first sweep does so to each slice. The second takes the planes that cross the
-slices, and only copies the lines back.
+filtered along its length back into it. The first sweep does so to each slice. The second takes the planes that cross
+the slices, and only copies the lines back.
 """
 
 from collections.abc import Callable, Sequence
