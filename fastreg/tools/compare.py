@@ -27,6 +27,7 @@ from fastreg.training.wrappers import unwrapped
 
 _QUIET_SECONDS = 5  # between two lines of progress
 _SLOW_STEP_SECONDS = 1  # such a step needs no warm-up
+_ROUNDS_IF_UNCLEAR = 12  # then the interval leaves out two rounds at each end, such as ones that the machine stalled
 
 
 class _Progress:
@@ -73,6 +74,12 @@ def _prepare(name: str, step: Step, progress: _Progress) -> tuple[Forward, dict[
     return forward, {"difference": distances(ours, stock), "calls": dict(calls), "agrees": agrees, "verdict": verdict}
 
 
+def _all_clear(times: dict[str, list[float]]) -> bool:
+    """Whether each way is faster, slower, or tied within a narrow interval."""
+    speedups = (Speedup.of(times["torch"], each) for each in times.values())
+    return all(speedup.outcome != "a tie" or speedup.high <= 1.2 * speedup.low for speedup in speedups)
+
+
 def _measure(
     step: Step, forwards: dict[str, Forward], seconds: float, progress: _Progress
 ) -> tuple[dict[str, list[float]], dict[str, int]]:
@@ -96,10 +103,14 @@ def _measure(
     with sandbox(model), torch.autograd.set_multithreading_enabled(False):  # which stock's side needs
         progress("measuring memory")
         saved = {name: saved_bytes(run) for name, run in runs.items()}
-        for samples in rounds(runs, device, seconds, ROUNDS_FOR_INTERVAL, _SLOW_STEP_SECONDS):
+        deadline = perf_counter() + seconds
+        for samples in rounds(runs, device, seconds, _ROUNDS_IF_UNCLEAR, _SLOW_STEP_SECONDS):
             for name in runs:
                 times[name].append(statistics.median(samples[name]))
-            progress(f"timed {len(times['torch'])} of at least {ROUNDS_FOR_INTERVAL} rounds")
+            done = len(times["torch"])
+            progress(f"timed {done} of at least {ROUNDS_FOR_INTERVAL} rounds")
+            if done >= ROUNDS_FOR_INTERVAL and perf_counter() >= deadline and _all_clear(times):
+                break
     return times, saved
 
 

@@ -42,7 +42,7 @@ _PASS_ON_A_RATE = (
 _NOISE_CLASS = re.compile("Dropout|DropPath|DropBlock|DropConnect|ResidualDrop|StochasticDepth|GaussianNoise")
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn)([123][dD])?$")
 _LIBRARY_CLASS = re.compile(
-    r"(timm|transformers)\..*\.\w*(Attention|Attn|ScalingBlock|SHMA|MLA|LevitResidualLayer)\w*$"
+    r"(timm|transformers)\..*\.\w*(Attention|Attn|ScalingBlock|SHMA|MLA|LevitResidualLayer)\w*$|monai\..*\.MBConvBlock$"
 )
 
 
@@ -51,8 +51,8 @@ def is_noise_layer(layer: Module) -> bool:
     return next(layer.children(), None) is None and any(_NOISE_CLASS.search(k.__name__) for k in type(layer).__mro__)
 
 
-def _is_attention_layer(layer: Module) -> bool:
-    """In eval mode these pass on a rate of 0, so no function's arguments show their dropout."""
+def _hides_its_dropout(layer: Module) -> bool:
+    """Attention layers and a few blocks use a rate of 0 in eval mode, so no function's arguments show their dropout."""
     return any(
         _ATTENTION_CLASS.search(kind.__name__) or _LIBRARY_CLASS.match(f"{kind.__module__}.{kind.__name__}")
         for kind in type(layer).__mro__
@@ -62,7 +62,7 @@ def _is_attention_layer(layer: Module) -> bool:
 def _has_to_train(layer: Module) -> bool:
     if hasattr(layer, "running_mean"):
         return False
-    return isinstance(layer, _PASS_ON_A_RATE) or is_noise_layer(layer) or _is_attention_layer(layer)
+    return isinstance(layer, _PASS_ON_A_RATE) or is_noise_layer(layer) or _hides_its_dropout(layer)
 
 
 def _has_own_code(layer: Module) -> bool:

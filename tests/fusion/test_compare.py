@@ -227,6 +227,13 @@ def test_it_names_the_simplest_of_the_fastest_ways(monkeypatch, convert, backend
     assert [way.agrees for way in result.ways.values()] == [True, True] and len(graphs) == 1
 
 
+@pytest.mark.parametrize(("stalled", "count"), [(False, 6), (True, 9)])
+def test_one_stalled_round_costs_more_rounds_and_not_the_outcome(monkeypatch, stalled, count):
+    times = iter([{"torch": [2], "convert": [10 if stalled and index == 3 else 1]} for index in range(12)])
+    monkeypatch.setattr(compare, "rounds", lambda *_: times)
+    assert converted(nn.Tanh(), maps()).best == "convert" and len(list(times)) == 12 - count
+
+
 def test_a_way_that_fails_or_disagrees_is_not_recommended(monkeypatch):
     with_times(monkeypatch, torch=2, convert=1)
     monkeypatch.setattr(compiling, "compile_backend", lambda *_: 1 / 0)
