@@ -5,18 +5,29 @@ import threading
 from torch.nn import Module
 
 
-class Sampling(threading.local):
-    """One thread's state."""
+class ThreadState:
+    def __init__(self) -> None:
+        self.running: tuple[Module, ...] = ()  # the sampled modules that are now running, innermost last
+        self.has_mode = False  # whether this thread has entered `mc_dropout`, and so has its function mode
 
-    running: tuple[Module, ...] = ()  # the modules that `mc_dropout` samples and that are now running, innermost last
-    has_mode = False  # whether this thread has entered `mc_dropout`, and so has its function mode
-    switched = False  # whether a function has been switched on
+
+class Sampling:
+    def __init__(self) -> None:
+        self.blocks: list[None] = []  # an entry for each open `mc_dropout`. Unlike a count, it needs no lock.
+        self.switched = False  # whether a function has been switched on
+        self._local = threading.local()  # not a subclass, to which Dynamo's writes would be lost
+
+    def of_thread(self) -> ThreadState:
+        if not hasattr(self._local, "state"):
+            self._local.state = ThreadState()
+        return self._local.state
 
     def switches_on(self) -> bool:
         """Asked by a dropout or noise function whose `training` is false."""
-        if self.running:
-            self.switched = True
-        return bool(self.running)
+        if not (self.blocks and self.of_thread().running):
+            return False
+        self.switched = True
+        return True
 
 
 sampling = Sampling()

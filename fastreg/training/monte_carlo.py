@@ -85,23 +85,26 @@ class _DropoutOn(TorchFunctionMode):
 
 
 def _warn_of_unknown_attention(rate: float | None) -> None:
-    if rate == 0 and sampling.running and not sampling.running[-1].training:
+    state = sampling.of_thread()
+    if rate == 0 and state.running and not state.running[-1].training:
         warnings.warn(
-            f"mc_dropout does not know {type(sampling.running[-1]).__name__}, which gives attention a dropout rate of "
+            f"mc_dropout does not know {type(state.running[-1]).__name__}, which gives attention a dropout rate of "
             "0. If it has another rate in training, set that module's `training` to True inside the block",
             stacklevel=3,
         )
 
 
 def _enter(layer: Module, *_: Any) -> None:
-    if not (sampling.has_mode or sampling.running):  # another thread, such as one of DataParallel's
+    state = sampling.of_thread()
+    if not (state.has_mode or state.running):  # another thread, such as one of DataParallel's
         _DropoutOn().__enter__()
-    sampling.running = (*sampling.running, layer)
+    state.running = (*state.running, layer)
 
 
 def _leave(*_: Any) -> None:
-    sampling.running = sampling.running[:-1]
-    if not (sampling.has_mode or sampling.running):
+    state = sampling.of_thread()
+    state.running = state.running[:-1]
+    if not (state.has_mode or state.running):
         _DropoutOn().__exit__(None, None, None)
 
 
@@ -146,9 +149,12 @@ def mc_dropout(model: Module) -> Iterator[None]:
             _watch_methods(unwrapped(model), undo)
         sampling.switched = False
         if watched:
-            undo.callback(setattr, sampling, "running", sampling.running)  # Ctrl-C skips the hook that leaves
-            undo.callback(setattr, sampling, "has_mode", sampling.has_mode)
-            sampling.has_mode = True
+            sampling.blocks.append(None)
+            undo.callback(sampling.blocks.pop)
+            state = sampling.of_thread()
+            undo.callback(setattr, state, "running", state.running)  # Ctrl-C skips the hook that leaves
+            undo.callback(setattr, state, "has_mode", state.has_mode)
+            state.has_mode = True
             undo.enter_context(_DropoutOn())
         yield
     if not (switched or noisy or sampling.switched):

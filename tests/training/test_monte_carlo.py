@@ -206,6 +206,22 @@ def test_a_compiled_model_follows_the_block():
     torch.compiler.reset()
 
 
+@pytest.mark.filterwarnings("error:mc_dropout")
+def test_a_graph_break_inside_a_compiled_part():
+    def forward(layer, x):
+        x = nn.functional.dropout(x, 0.5, layer.training)
+        torch._dynamo.graph_break()
+        return F.dropout(x, 0.5, layer.training)
+
+    model = torch.nn.Sequential(Calling(forward), Functional()).eval()
+    compiled, x = torch.compile(model, backend="eager"), torch.ones(4000)
+    for part, kept in ((model[0], 1 / 4), (model[1], 1 / 2), (model, 1 / 8)):
+        with fastreg.mc_dropout(part):
+            assert (compiled(x) != 0).float().mean() == pytest.approx(kept, abs=0.03)
+        assert torch.equal(compiled(x), x)
+    torch.compiler.reset()
+
+
 def test_a_model_without_dropout_is_pointed_out():
     with pytest.warns(UserWarning, match="no dropout or noise") as caught, fastreg.mc_dropout(nn.Linear(2, 2)):
         pass
