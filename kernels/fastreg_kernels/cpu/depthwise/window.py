@@ -1,13 +1,14 @@
-"""The convolution's arithmetic on one row. Taps are run-time loops, so one kernel serves every size and stride."""
+"""The convolution's arithmetic on one row. It branches on the number of taps, so one kernel serves every size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastreg_kernels.cpu.buffer import Buffer
 from fastreg_kernels.cpu.depthwise.plan import TILE
 from fastreg_kernels.cpu.depthwise.walk import Block, get, put
-from fastreg_kernels.cpu.flow import Variable, span
+from fastreg_kernels.cpu.flow import Variable, span, when
 from fastreg_kernels.cpu.simd import LANES, Value, fma
+from fastreg_kernels.depthwise import SIZES
 
 
 class Window(NamedTuple):
@@ -25,13 +26,26 @@ class Window(NamedTuple):
     across: Any
 
 
-def _taps(block: Block, w: Window, first: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """Loop over the taps, with the vectors that the tile of results from `first` meets at each."""
-    for row in span(w.top, w.bottom):
-        start = block.ring_row(row) + (first * w.spacing + w.column) * LANES
-        tap = w.tap + (row - w.top) * w.down
-        for i in span(0, w.taps):
-            yield tap + i * w.across, [get(start, i * w.direction + j * w.spacing) for j in range(TILE)]
+def _rows(block: Block, w: Window, first: Value) -> Iterator[list[tuple[Value, list[Value]]]]:
+    """Loop over the window's rows. Each gives its taps, with the vectors that the tile of results from `first` meets.
+
+    A row is unrolled, so that neighbouring taps share their loads.
+    """
+    # Backward, which runs leftwards, meets every other tap where the stride is 2.
+    for taps in SIZES if w.direction > 0 else sorted({*SIZES, *(size // 2 + i for size in SIZES for i in (0, 1))}):
+        with when(w.taps == taps):
+            for row in span(w.top, w.bottom):
+                start = block.ring_row(row) + (first * w.spacing + w.column) * LANES
+                tap = w.tap + (row - w.top) * w.down
+                met = [[get(start, i * w.direction + j * w.spacing) for j in range(TILE)] for i in range(taps)]
+                yield [(tap + i * w.across, vectors) for i, vectors in enumerate(met)]
+
+
+def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
+    total = left[0] * right[0]
+    for a, b in zip(left[1:], right[1:], strict=True):
+        total = fma(a, b, total)
+    return total
 
 
 def correlate(
@@ -41,10 +55,10 @@ def correlate(
     for first in span(0, results, TILE):
         ahead()
         sums = [Variable(initial) for _ in range(TILE)]
-        for tap, vectors in _taps(block, w, first):
-            weight = get(block.filters, tap)
-            for total, vector in zip(sums, vectors, strict=True):
-                total.value = fma(vector, weight, total.value)
+        for taps in _rows(block, w, first):
+            weights = [get(block.filters, tap) for tap, _ in taps]
+            for j, total in enumerate(sums):  # each row is summed apart, so that none waits for the one before
+                total.value += _dot([vectors[j] for _, vectors in taps], weights)
         for j, total in enumerate(sums):
             put(line, (first + j) * step, total.value)
 
@@ -56,8 +70,6 @@ def add_filter_sums(
     for first in span(0, results, TILE):
         ahead()
         factors = [get(line, (first + j) * step) for j in range(TILE)]
-        for tap, vectors in _taps(block, w, first):
-            total = vectors[0] * factors[0]
-            for vector, factor in zip(vectors[1:], factors[1:], strict=True):
-                total = fma(vector, factor, total)
-            put(block.filter_sums, tap, get(block.filter_sums, tap) + total)
+        for taps in _rows(block, w, first):
+            for tap, vectors in taps:
+                put(block.filter_sums, tap, get(block.filter_sums, tap) + _dot(vectors, factors))
