@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fastreg.fusion import drop_path, matcher, nodes
 from fastreg.fusion.graph import Rewriter, leave_note
@@ -13,6 +14,8 @@ from fastreg.fusion.nodes import calls, example, same_sizes
 from fastreg.ops.chain import Chain, run_chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.layout import memory_format
+
+_LARGE_GELU = 1 << 18  # elements
 
 
 def _residual_at(value: fx.Node, add: fx.Node) -> tuple[Run | None, str]:
@@ -86,12 +89,17 @@ def _input_of(rewriter: Rewriter, members: list[fx.Node], source: Any, chain: Ch
     return source
 
 
+def _is_large_gelu(chain: Chain, x: Tensor) -> bool:
+    """The one activation whose kernel is faster than torch's even alone, once that pays for the call."""
+    return chain.pre in ("gelu", "gelu_tanh") and x.is_cpu and statically_known_true(x.numel() >= _LARGE_GELU)
+
+
 def _replace(rewriter: Rewriter, members: list[fx.Node], source: fx.Node, run: Run) -> None:
     chain = matcher.chain_of(run.steps)
     assert chain is not None
     if chain.noise and len(run.steps) == 1:
         rewriter.replace(members, perturb, source, chain.noise, chain.amount, run.inplace)
-    elif chain.norm or chain.noise or (chain.pre and chain.window):
+    elif chain.norm or chain.noise or (chain.pre and chain.window) or _is_large_gelu(chain, example(source)):
         x = _input_of(rewriter, members, source, chain)
         residual, factors = rewriter.kept(run.residual, members) if chain.post else run.residual, None
         for step in (step for step in run.steps if isinstance(step, DropPath)):

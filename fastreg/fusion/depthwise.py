@@ -17,19 +17,18 @@ def _read(node: fx.Node) -> tuple | str | None:
     if calls(node, {depthwise_op.composite}):  # from a fusing Sequential
         call, t = nodes.parsed(node)
         return call.settings.depthwise, *t[:3], *t.states()
-    options = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-    if not calls(node, {F.conv2d}) or not (
-        given := nodes.resolved(nodes.arguments(node, "input", "weight", **options))
-    ):
+    if not calls(node, {F.conv2d}) or not (given := nodes.convolution_arguments(node)):
         return None
-    x, filters, bias, stride, padding, dilation, groups = (given[name] for name in ("input", "weight", *options))
+    filters, groups = given["weight"], given["groups"]
     value = example(filters)
     if type(groups) is not int or groups == 1 or not isinstance(value, Tensor) or not value.is_cpu:
         return None
     if value.dim() != 4 or value.shape[:2] != (groups, 1):
         return None
-    run = table.convolution(tuple(map(int, value.shape[2:])), stride, padding, dilation)
-    return run if isinstance(run, str) else (Depthwise(*run.steps[0]), x, filters, bias, NO_NORM, NO_NORM)
+    run = table.convolution(tuple(map(int, value.shape[2:])), given["stride"], given["padding"], given["dilation"])
+    if isinstance(run, str):
+        return run
+    return Depthwise(*run.steps[0]), given["input"], filters, given["bias"], NO_NORM, NO_NORM
 
 
 def _side(node: fx.Node) -> tuple[Chain, Any, Any] | None:

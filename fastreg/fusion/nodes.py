@@ -98,6 +98,10 @@ def arguments(node: fx.Node, *required: str, **defaults: Any) -> dict[str, Any] 
     return found if len(node.args) <= len(names) and found.keys() == set(names) else None
 
 
+def convolution_arguments(node: fx.Node) -> Any:
+    return resolved(arguments(node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1))
+
+
 def operands(node: Any, targets: Collection[Any]) -> tuple[Any, ...]:
     """The two arguments of a plain call of one of these, or else none."""
     plain = isinstance(node, fx.Node) and calls(node, targets) and len(node.args) == 2 and not node.kwargs

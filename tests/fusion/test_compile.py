@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastreg
 from fastreg.fusion.compile import compile_backend
-from fastreg.tools.compare import BorrowedMasks
+from fastreg.tools.masks import BorrowedMasks
 from tests.fusion.support import also_in_float32, assert_like_stock, compiled, maps, scramble, step
 
 
@@ -320,6 +320,13 @@ def test_each_torch_spelling_is_read_with_its_settings(matched):
     model = Net(body)
     assert_like_stock(model, maps(), maps(), forward=compiled(model))
     assert matched == ["gelu_tanh norm add hardswish", "leaky_relu norm silu alpha_dropout pool", "relu6 pool"]
+
+
+@pytest.mark.parametrize(("side", "chains"), [(14, []), (210, ["gelu"])])
+def test_a_lone_gelu_gets_a_kernel_if_it_is_large(side, chains, launched):
+    model, x = Net(lambda m, x, r: F.gelu(x)), maps((2, 3, side, side))
+    assert_like_stock(model, x, x, forward=compiled(model))
+    assert launched == chains
 
 
 def test_a_setting_that_is_computed_in_the_graph_stays_torchs(launched):

@@ -99,6 +99,15 @@ class Masked(torch.nn.Module):
         return laid_out_like(x, y)
 
 
+class Excite(torch.nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x):
+        return x * self.conv(x.mean((2, 3), keepdim=True)).sigmoid()
+
+
 def channel_dropout(shape, inplace=False):
     return (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)[len(shape) - 3](0.3, inplace)
 
@@ -160,6 +169,7 @@ POOLS = {
 }
 PRODUCTS = {
     "conv": Op(lambda shape: nn.Conv2d(shape[1], shape[1], 3, padding=1), (4,)),
+    "excite": Op(lambda shape: Excite(shape[1]), (4,)),
     "linear": Op(lambda shape: nn.Linear(shape[-1], shape[-1])),
 }
 DEPTHWISE = {

@@ -72,6 +72,10 @@ KNOWN_HARD = {
         Program(("group norm",), (3, 4, 16, 16)),
         Way(checkpoint="non-reentrant", subclass=True),
     ),
+    "squeeze-and-excitation in a checkpoint": (
+        Program(("norm", "excite", "dropout"), (4, 8, 6, 6), layout="channels last"),
+        Way("fastreg", checkpoint="non-reentrant", compile_checkpoint=True),
+    ),
     "channels of 8 MiB": (Program(("channel dropout",), (33, 16, 64, 64)), Way(subclass=True)),
 }
 

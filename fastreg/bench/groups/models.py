@@ -79,7 +79,9 @@ def as_run_by(side: str, model: Module, backend: str | None, mode: str | None = 
     if side in (OURS, "convert"):
         fastreg.convert(model)
     backend = {OURS: backend, "convert": None, "eager": None, "compile": "inductor"}[side]
-    return torch.compile(model, backend=backend, mode=mode, dynamic=False, fullgraph=True) if backend else model
+    # torch.compile tells no backend of the default mode, so fastreg's would leave Inductor out.
+    how: Any = {"options": {"triton.cudagraphs": False}} if mode == "default" else {"mode": mode}
+    return torch.compile(model, backend=backend, **how, dynamic=False, fullgraph=True) if backend else model
 
 
 def check_step(model: Module, forward: Callable[..., Any], inputs: tuple, autocast: bool) -> dict[str, float]:
@@ -88,8 +90,13 @@ def check_step(model: Module, forward: Callable[..., Any], inputs: tuple, autoca
     Rounding flips some gates and pool winners in each layer, and every flip changes a gradient wholly.
     """
     bound = 10 * TOLERANCE[torch.bfloat16 if autocast else next(model.parameters()).dtype]
+    state = copy.deepcopy(model.state_dict())
+    for layer in model.modules():  # an untrained network amplifies rounding at each ReLU after a norm of mean zero
+        if isinstance(layer, torch.nn.BatchNorm2d) and layer.affine:
+            torch.nn.init.ones_(layer.bias)
     with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
         found = differences(model, forward, inputs, {})
+    model.load_state_dict(state)
     for what, difference in found.items():
         if not difference <= (bound**0.5 if what == "gradients" else bound):
             raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
