@@ -231,3 +231,19 @@ def call(name: str, *operands: Any) -> Value:
 def fma(a: Any, b: Any, c: Any) -> Value:
     """a * b + c, rounded once where the processor can."""
     return call("fmuladd", a, b, c)
+
+
+class _BFloat16(ir.Type):
+    """llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES)
+
+
+def fma_pairs(a: Value, b: Value, c: Value) -> Value:
+    """a0 * b0 + a1 * b1 + c, where each lane of a and b holds two bfloat16s. Subnormal numbers count as zero."""
+    pairs = [builder.bitcast(each.ir, _PAIRS) for each in (a, b)]
+    return Value(call_llvm("x86.avx512bf16.dpbf16ps.512", c.ir.type, [c.ir, *pairs]))

@@ -8,9 +8,31 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from fastreg_kernels.cpu.attention.matrices import BAND, Matrix, fill, load, multiply, round_up, store, transpose
+from fastreg_kernels.cpu.attention.matrices import (
+    BAND,
+    Matrix,
+    fill,
+    load,
+    multiply,
+    pair_columns,
+    pair_rows,
+    round_up,
+    store,
+    transpose,
+)
 from fastreg_kernels.cpu.attention.plan import KEYS, QUERIES
-from fastreg_kernels.cpu.attention.tiles import Tile, carve, expect, keys_seen, matrix_of, pairs_of_keys, powers, scored
+from fastreg_kernels.cpu.attention.tiles import (
+    Tile,
+    carve,
+    expect,
+    is_paired,
+    keys_seen,
+    matrix_of,
+    pairs_of_keys,
+    powers,
+    scales,
+    scored,
+)
 from fastreg_kernels.cpu.flow import Variable, claimed, span, when
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import Value, first_lanes, fma, minimum, total, where
@@ -41,10 +63,13 @@ def _hand_in(a: Any, name: str, place: tuple[Value, Value, Value], sums: Matrix,
 def _load_queries(a: Any, s: SimpleNamespace, batch: Value, head: Value, first: Value, queries: Value) -> None:
     problem, lanes = a.problem, s.scores.lanes
     query, out, grad_out = (matrix_of(a, name, batch, head).at(first) for name in ("query", "out", "grad_out"))
-    load(s.query, query, queries, problem.key_size, factor=problem.scale)
+    load(s.query, query, queries, problem.key_size, factor=scales(a)[0])
     transpose(s.query_t, s.query, round_up(queries, lanes), problem.key_size)
     load(s.grad_out, grad_out, queries, problem.value_size)
     transpose(s.grad_out_t, s.grad_out, round_up(queries, lanes), problem.value_size)
+    if is_paired(a):
+        pair_rows(s.query_t, problem.key_size, queries)
+        pair_rows(s.grad_out_t, problem.value_size, queries)
     load(s.stats, matrix_of(a, "stats", batch, head).at(0, first), 2, queries)
     load(s.rows, out, queries, problem.value_size)
     for row in span(0, queries):
@@ -76,11 +101,13 @@ def _add_to_grad_mask(a: Any, tile: Tile, s: SimpleNamespace) -> None:
 
 def _differentiate_tile(a: Any, tile: Tile, s: SimpleNamespace, row: Value) -> None:
     key_size, value_size, keys, queries = a.problem.key_size, a.problem.value_size, tile.keys, tile.queries
-    for _ in scored(a, tile, s, s.key.at(row), s.query_t):
-        multiply(s.grad_scores, s.value.at(row), s.grad_out_t, keys, queries, value_size, s.ahead)
+    for _ in scored(a, tile, s, (s.key_pairs if is_paired(a) else s.key).at(row), s.query_t):
+        multiply(s.grad_scores, s.value.at(row), s.grad_out_t, keys, queries, value_size, s.ahead, paired=is_paired(a))
         _differentiate_softmax(a, tile, s)
         multiply(s.grad_value.at(row), s.scores, s.grad_out, keys, value_size, queries, s.ahead, adds=True)
-        multiply(s.grad_key.at(row), s.grad_scores, s.query, keys, key_size, queries, s.ahead, adds=True)
+        multiply(
+            s.grad_key.at(row), s.grad_scores, s.query, keys, key_size, queries, s.ahead, adds=True, factor=scales(a)[1]
+        )
         multiply(s.grad_query_t, s.key.at(row).transposed, s.grad_scores, key_size, queries, keys, s.ahead, adds=True)
         if a.grad_mask is not None:
             _add_to_grad_mask(a, tile, s)
@@ -121,6 +148,8 @@ def _differentiate(a: Any, s: SimpleNamespace, turn: Value) -> None:
         for name, copy, sums, size in sides:
             load(copy.at(row), matrix_of(a, name, batch, key_head).at(first_key), keys, size)
             fill(sums.at(row), round_up(keys, BAND), size, 0)
+            if is_paired(a):  # the queries' gradient still needs the keys in float32
+                pair_columns((s.key_pairs if name == "key" else copy).at(row), copy.at(row), keys, size)
 
     for head in span(key_head * problem.group, (key_head + 1) * problem.group):
         for first in span(first_query, problem.queries, hands * QUERIES):

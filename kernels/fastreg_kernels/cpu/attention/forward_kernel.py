@@ -5,9 +5,30 @@ from typing import Any
 
 import torch
 
-from fastreg_kernels.cpu.attention.matrices import BAND, fill, load, multiply, round_up, store, transpose
+from fastreg_kernels.cpu.attention.matrices import (
+    BAND,
+    fill,
+    load,
+    multiply,
+    pair_columns,
+    pair_rows,
+    round_up,
+    store,
+    transpose,
+)
 from fastreg_kernels.cpu.attention.plan import KEYS, QUERIES, count
-from fastreg_kernels.cpu.attention.tiles import Tile, carve, expect, keys_seen, matrix_of, pairs_of_keys, powers, scored
+from fastreg_kernels.cpu.attention.tiles import (
+    Tile,
+    carve,
+    expect,
+    is_paired,
+    keys_seen,
+    matrix_of,
+    pairs_of_keys,
+    powers,
+    scales,
+    scored,
+)
 from fastreg_kernels.cpu.flow import Variable, claimed, span, when
 from fastreg_kernels.cpu.maths import exp_nonpositive
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -54,8 +75,10 @@ def _attend(a: Any, s: SimpleNamespace, task: Value) -> None:
 
     for offset in span(0, panel, QUERIES):
         queries = minimum(panel - offset, QUERIES)
-        load(s.rows, query.at(offset), queries, problem.key_size, factor=problem.scale)
+        load(s.rows, query.at(offset), queries, problem.key_size, factor=scales(a)[0])
         transpose(s.query_t.at(0, offset), s.rows, round_up(queries, lanes), problem.key_size)
+    if is_paired(a):
+        pair_rows(s.query_t, problem.key_size, panel)
     fill(s.out_t, round_up(problem.value_size, BAND), panel, 0)
     fill(s.stats.at(_PEAK), 1, panel, torch.finfo(a.scratch.dtype).min)  # finite, so that a hidden row gives no NaN
     fill(s.stats.at(_SUM), 1, panel, 0)
@@ -79,6 +102,8 @@ def _attend(a: Any, s: SimpleNamespace, task: Value) -> None:
             expect(a, s, ("key", "value"), next_batch, next_head // problem.group, 0, KEYS)
         keys = keys_seen(problem, first_key, first + panel)
         load(s.key, key.at(first_key), keys, problem.key_size)
+        if is_paired(a):
+            pair_columns(s.key, s.key, keys, problem.key_size)
         load(s.value, value.at(first_key), keys, problem.value_size)
         for offset in span(0, panel, QUERIES):
             start, queries = first + offset, minimum(panel - offset, QUERIES)

@@ -5,14 +5,14 @@ A vector is one cache line. A scratch matrix has whole vectors across and a mult
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.buffer import LINE_BYTES, Buffer, stack_buffer
 from fastreg_kernels.cpu.flow import Variable, integer, span, when
-from fastreg_kernels.cpu.simd import Value, first_lanes, fma, minimum, shuffle, splat, where
+from fastreg_kernels.cpu.simd import I32, Value, first_lanes, fma, fma_pairs, minimum, shuffle, splat, where
 
 BAND = 8
 
@@ -147,12 +147,33 @@ def transpose(result: Matrix, source: Matrix, rows: Any, columns: Any) -> None:
                 turned.at(i).buffer.store(0, line)
 
 
+def pair_columns(result: Matrix, source: Matrix, rows: Value, columns: Value) -> None:
+    """Put each two neighbours in a row, which have to be bfloat16 values, in one element. It may work in place."""
+    for row in span(0, round_up(rows, BAND)):
+        for column in span(0, columns, source.lanes):
+            result.at(row).buffer.view(torch.int16).store(column, source[row, column].view(I32) >> 16)
+
+
+def pair_rows(matrix: Matrix, rows: Value, columns: Value) -> None:
+    """The same for neighbours in a column, in place."""
+    for row in span(0, rows, 2):
+        for column in span(0, columns, matrix.lanes):
+            low, high = (matrix[row + i, column].view(I32) for i in range(2))
+            matrix[row >> 1, column] = (low >> 16 | high).view(matrix.buffer.element)
+
+
+class Product(NamedTuple):
+    adds: bool = False  # to what the result holds
+    factor: Any = None
+    paired: bool = False  # whether the factors come from `pair_columns` and `pair_rows`, which doubles the speed
+
+
 def _multiply_tile(
-    c: Matrix, a: Matrix, b: Matrix, rows: int, vectors: int, depth: Value, ahead: Lookahead, adds: bool
+    c: Matrix, a: Matrix, b: Matrix, rows: int, vectors: int, depth: Value, ahead: Lookahead, how: Product
 ) -> None:
     columns = range(0, vectors * c.lanes, c.lanes)
     sums = {(row, column): Variable(c.splat(0)) for row in range(rows) for column in columns}
-    coming, length = ahead.take()
+    (coming, length), multiply_add = ahead.take(), fma_pairs if how.paired else fma
     pace = (length * (integer(65536) // depth) + 65535) >> 16  # about length / depth, with no division for each tile
     for step in span(0, depth):
         coming.prefetch(step * pace)
@@ -160,15 +181,18 @@ def _multiply_tile(
         for row in range(rows):
             left = c.splat(a.at(row, step).buffer[0])
             for column in columns:
-                sums[row, column].value = fma(left, right[column], sums[row, column].value)
+                sums[row, column].value = multiply_add(left, right[column], sums[row, column].value)
     for place, total in sums.items():
-        c[place] = c[place] + total.value if adds else total.value
+        product = total.value if how.factor is None else total.value * how.factor
+        c[place] = c[place] + product if how.adds else product
 
 
 def multiply(
-    c: Matrix, a: Matrix, b: Matrix, rows: Value, columns: Value, depth: Value, ahead: Lookahead, adds: bool = False
+    c: Matrix, a: Matrix, b: Matrix, rows: Value, columns: Value, depth: Value, ahead: Lookahead, **options: Any
 ) -> None:
     """c = a @ b, or c += a @ b. Only single elements of `a` are read, so it may be transposed."""
+    how = Product(**options)
+    depth = (depth + 1) >> 1 if how.paired else depth
     rows, columns, start = round_up(rows, BAND), round_up(columns, c.lanes), integer(0)
     for vectors, usual, spare in _TILES:
         width = vectors * c.lanes
@@ -178,5 +202,5 @@ def multiply(
         for column in span(start, stop, width):
             for height, first, last in [(usual, 0, split)] + [(spare, split, rows)] * (spare != usual):
                 for row in span(first, last, height):
-                    _multiply_tile(c.at(row, column), a.at(row), b.at(0, column), height, vectors, depth, ahead, adds)
+                    _multiply_tile(c.at(row, column), a.at(row), b.at(0, column), height, vectors, depth, ahead, how)
         start = stop

@@ -127,6 +127,7 @@ class BackwardPlan(NamedTuple):
             "grad_scores": (KEYS, QUERIES),
             "rows": (QUERIES, KEYS + problem.key_size + problem.value_size),
             "key": (keys, problem.key_size),
+            "key_pairs": (keys, count(problem.key_size, 2)),
             "value": (keys, problem.value_size),
             "grad_key": (keys, problem.key_size),
             "grad_value": (keys, problem.value_size),

@@ -49,6 +49,16 @@ def matrix_of(a: Any, name: str, batch: Value, head: Value) -> Matrix:
     return Matrix(getattr(a, name) + (batch * strides.batch + head * strides.head), strides.row, strides.column)
 
 
+def is_paired(a: Any) -> bool:
+    """Whether products of two inputs run in bfloat16, where they are exact. Weights would have to be rounded."""
+    return target.HAS_BFLOAT16_PAIRS and a.query.dtype == torch.bfloat16
+
+
+def scales(a: Any) -> tuple[Any, Any]:
+    """The factors of the queries and of their products. A scaled query would no longer be a bfloat16 value."""
+    return (None, a.problem.scale) if is_paired(a) else (a.problem.scale, None)
+
+
 def expect(
     a: Any, s: SimpleNamespace, names: tuple[str, ...], batch: Value, head: Value, first: Any, rows: Any
 ) -> None:
@@ -95,7 +105,8 @@ def scored(a: Any, tile: Tile, s: SimpleNamespace, key: Matrix, query_t: Matrix)
     with when(visible.value):
         if a.mask is not None:
             transpose(s.scores, s.rows, round_up(tile.queries, lanes), tile.keys)
-        multiply(s.scores, key, query_t, tile.keys, tile.queries, problem.key_size, s.ahead, adds=a.mask is not None)
+        how = {"adds": a.mask is not None, "factor": scales(a)[1], "paired": is_paired(a)}
+        multiply(s.scores, key, query_t, tile.keys, tile.queries, problem.key_size, s.ahead, **how)
         # Hide the rows that pad the tile, and what lies past the diagonal.
         diagonal = where(problem.causal != 0, minimum(tile.first_query - tile.first_key, KEYS), KEYS)
         for query in span(0, tile.queries, lanes):
