@@ -1,12 +1,16 @@
 """Every private name of torch's that fastreg uses. Importing survives the loss of any of them.
 
-A lost name gives way to its fallback, which is right but may be slower. Without one, using it raises an error that
-names it. tests/test_internals.py fails for each name that the installed torch lacks.
+A name is lost if torch lacks it, or if it fails a trial call, as it does when its signature has changed. Its fallback
+is right, and warns once if it is slow. Without a fallback, using the name raises an error that says which one it is.
+tests/test_internals.py takes each away in turn.
 """
 
+import functools
+import operator
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,20 +21,30 @@ from torch.nn import Module
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NAMES: list[str] = []
+_losses: dict[str, str] = {}
+_SLOW_CALLS, _NO_FUSION = "every call is planned anew, which is slow", "a Sequential does not fuse"
+_EXAMPLE = torch.empty(1, device="cpu")
 
 
-def _find(name: str, fallback: Any = None) -> Any:
-    """`name` is "module:attribute"."""
+def _find(name: str, fallback: Any = None, trial: Callable[[Any], Any] | None = None, cost: str = "") -> Any:
+    """`name` is "module:attribute". `cost` says what users lose with the fallback, if they would notice."""
+    missing = f"torch {torch.__version__} has removed or changed {name.replace(':', '.')}"
 
-    def lost(*_: Any, **__: Any) -> Any:
-        raise RuntimeError(f"this needs {name.replace(':', '.')}, which torch {torch.__version__} lacks")
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise RuntimeError(f"fastreg cannot do this, because {missing}")
 
     if name not in NAMES:
         NAMES.append(name)
     try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return lost if fallback is None else fallback
+        found = pkgutil.resolve_name(name)
+        if trial:
+            trial(found)
+        return found
+    except (ImportError, AttributeError, TypeError):
+        if cost:
+            _losses[name] = f"{missing}, so in fastreg {cost}"
+            warnings.warn(_losses[name], RuntimeWarning, stacklevel=2)
+        return refuse if fallback is None else fallback
 
 
 def _later(name: str) -> Callable[..., Any]:
@@ -39,25 +53,35 @@ def _later(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: _find(name)(*args, **kwargs)
 
 
+def _query(name: str, fallback: Any = None, cost: str = "") -> Any:
+    """For a function of no arguments that changes nothing."""
+    return _find(name, fallback, operator.call, cost)
+
+
+def _tensor_query(name: str, fallback: Any) -> Any:
+    return _find(name, fallback, lambda query: query(_EXAMPLE))
+
+
+def lost() -> list[str]:
+    """A sentence for each lost name whose fallback users would notice."""
+    return list(_losses.values())
+
+
 # What is watching torch's ops
 
-transforms_are_active = _find("torch._C:_are_functorch_transforms_active", lambda: False)  # their tensors show them
-_transforms = _find("torch._C._functorch:get_interpreter_stack")
-_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
-_function_modes = _find("torch._C:_len_torch_function_stack", lambda: 1)
-_early_modes = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1)
-_is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
-_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks", False)
-_HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost") != "lost"
+transforms_are_active = _query("torch._C:_are_functorch_transforms_active", bool)  # their tensors still show them
+_transforms = _query("torch._C._functorch:get_interpreter_stack")
+_dispatch_modes = _query("torch._C:_len_torch_dispatch_stack", lambda: 1, _SLOW_CALLS)
+_function_modes = _query("torch._C:_len_torch_function_stack", lambda: 1)
+_early_modes = _query("torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1, "function modes are slow")
+is_tracing = _query("torch._C:_is_tracing", getattr(torch.jit, "is_tracing", bool))  # as the older ONNX exporter does
+_HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost", operator.index, _SLOW_CALLS) != "lost"
+_dual_level = functools.partial(getattr, forward_ad, "_current_level") if _HAS_DUAL_LEVEL else int  # -1 outside any
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
-_graph_task = _find("torch._C:_current_graph_task_id")
-backward_keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
-forward_mode_is_enabled = _find("torch._C:_is_fwd_grad_enabled")  # it is not inside an autograd Function's forward
-
-
-def in_backward() -> bool:
-    return _graph_task() != -1
+# While these give these answers, nothing watches. Every eager call asks them, which enters no Python frame.
+WATCH_QUERIES = _dispatch_modes, _function_modes, transforms_are_active, is_tracing, _dual_level
+UNWATCHED = 0, 0, False, False, -1
 
 
 def vmap_is_active() -> bool:
@@ -70,7 +94,14 @@ def modes_are_active() -> bool:
 
 
 def duals_may_exist() -> bool:
-    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+    return _dual_level() >= 0
+
+
+def torch_is_watched() -> bool:
+    """Any of the above, or a trace. A function mode alone does not count."""
+    if tuple(map(operator.call, WATCH_QUERIES)) == UNWATCHED:
+        return False
+    return modes_are_active() or transforms_are_active() or is_tracing() or _dual_level() >= 0
 
 
 def exporting() -> bool:
@@ -78,16 +109,20 @@ def exporting() -> bool:
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()  # type: ignore[attr-defined]
 
 
-def torch_is_watched() -> bool:
-    """Any of the above, or a trace. Every eager call asks, so it makes no call in Python."""
-    return bool(
-        _dispatch_modes()
-        or transforms_are_active()
-        or _is_tracing()
-        or not _HAS_DUAL_LEVEL
-        or forward_ad._current_level >= 0
-        or (_function_modes() and _early_modes())
-    )
+# Autograd and checkpoints
+
+_UNCHECKED = "a checkpoint that is recomputed on another backend is not refused"
+_saved_tensor_hooks = _find(
+    "torch._C._autograd:_top_saved_tensors_default_hooks", False, lambda query: query(True), _NO_FUSION
+)
+_graph_task = _query("torch._C:_current_graph_task_id", cost=_UNCHECKED)
+backward_keeps_graph = _query("torch._C._autograd:_get_current_graph_task_keep_graph")
+forward_mode_is_enabled = _query("torch._C:_is_fwd_grad_enabled", cost=_UNCHECKED)  # it is not in a Function's forward
+_SEES_CHECKPOINTS = bool(_saved_tensor_hooks) and not any(loss.endswith(_UNCHECKED) for loss in lost())
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
 
 
 def saves_may_be_recomputed() -> bool:
@@ -98,22 +133,30 @@ def saves_may_be_recomputed() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
+def may_be_checkpointed() -> bool:
+    """Whether this may be either pass of either kind of checkpoint."""
+    return _SEES_CHECKPOINTS and (
+        _graph_task() != -1
+        or _saved_tensor_hooks(True) is not None
+        or not (forward_mode_is_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
 # Tensors
 
 TRACED_TENSORS = (
     _find("torch._subclasses.fake_tensor:FakeTensor", type(None)),
     _find("torch._subclasses.functional_tensor:FunctionalTensor", type(None)),
 )
-is_view = _find("torch:Tensor._is_view", lambda tensor: True)
-is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda tensor: False)  # then refused for its storage
+is_view = _tensor_query("torch:Tensor._is_view", lambda tensor: True)
+is_zero_tensor = _tensor_query("torch:Tensor._is_zerotensor", lambda tensor: False)  # then refused for its storage
 assert_on_device = _find("torch:_assert_async")
 standard_gamma = _find("torch:_standard_gamma", lambda shape: torch.distributions.Gamma(shape, 1).sample())
 FOREACH = {name: _find(f"torch:_foreach_{name}") for name in ("norm", "sign", "mul_", "add_")}
-cpu_has_bfloat16 = _find("torch.cpu:_is_avx512_bf16_supported", lambda: False)
+cpu_has_bfloat16 = _find("torch.cpu:_is_avx512_bf16_supported", bool)
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
-_has_storage = _find("torch._C:_has_storage", lambda tensor: False)
-_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards", False)
+_has_storage = _tensor_query("torch._C:_has_storage", lambda tensor: False)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -125,21 +168,46 @@ def is_view_of_parameter(value: Any) -> bool:
     return isinstance(value, Tensor) and isinstance(value._base, torch.nn.Parameter)
 
 
-def alike(*tensors: Tensor) -> Callable[..., bool]:
-    """Tests in one call for distinct tensors of these types, dtypes, devices, shapes, strides, needs of a gradient
-    and dispatch keys, which tell sparse, batched and lazily negated tensors apart."""
-    if not _TensorGuards:
-        return lambda *_: False
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def _dynamo_guard(guards: Any, tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards", False, lambda kind: _dynamo_guard(kind, [_EXAMPLE]))
+_TRAITS = (
+    operator.attrgetter("dtype", "device", "layout", "is_nested", "requires_grad"),
+    *(Tensor.size, Tensor.stride, Tensor.is_neg, Tensor.is_inference, Tensor.untyped_storage),
+)
+
+
+def _traits(*tensors: Tensor) -> list[Any]:
+    found: list[Any] = [torch.is_inference_mode_enabled()]
+    try:
+        for trait in _TRAITS:
+            found += map(trait, tensors)
+    except RuntimeError:  # sparse, nested and batched tensors lack a size, strides or a storage
+        return []
+    return found[: -len(tensors)]  # without the storages, which only have to exist
+
+
+def alike(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tests in one call for tensors of these dtypes, devices, shapes, strides, needs of a gradient and dispatch keys,
+    which tell sparse, batched and lazily negated tensors apart."""
+    if _TensorGuards and len(set(map(id, tensors))) == len(tensors):  # Dynamo's test refuses a tensor that repeats
+        return _dynamo_guard(_TensorGuards, tensors)
+    expected = _traits(*tensors)
+    return lambda *others: _traits(*others) == expected
 
 
 # Modules
 
 BatchNormBase: Any = torch.nn.BatchNorm1d.__base__
-check_sync_input = _find("torch.nn:SyncBatchNorm._check_input_dim")
+InstanceNormBase: Any = torch.nn.InstanceNorm1d.__base__
 DropoutBase: Any = torch.nn.Dropout.__base__
+check_sync_input = _find("torch.nn:SyncBatchNorm._check_input_dim")
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # keys of a module's __dict__
+REPLICATE = "_replicate_for_data_parallel"  # the method that copies a module for DataParallel
 _GLOBAL_HOOKS = tuple(
-    _find(f"torch.nn.modules.module:_global_{kind}_hooks", "lost")
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks", "lost", len, _NO_FUSION)
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 )
 _MODULE_CALL = _find("torch.nn:Module._wrapped_call_impl", Module.__call__)
@@ -149,6 +217,10 @@ def all_module_calls_are_watched() -> bool:
     forward, before_forward, backward, before_backward = _GLOBAL_HOOKS
     # FX replaces `__call__` while it traces.
     return bool(forward or before_forward or backward or before_backward or Module.__call__ is not _MODULE_CALL)
+
+
+def hook_tables(layer: Module) -> tuple[dict[int, Any], ...]:
+    return layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
 
 
 def has_hooks(layer: Module) -> bool:
@@ -194,25 +266,48 @@ def fsdp_keeps_parameters(layer: Module) -> bool | None:
     return layer.__dict__.get("_fsdp_use_orig_params")
 
 
+def wrap_calls(layer: Module, wrapper: Callable[..., Any]) -> None:
+    """Each call of the layer becomes `wrapper(layer, call, *args, **kwargs)`. Unlike a hook, this stops no fusion."""
+    vars(layer)["_call_impl"] = functools.partial(wrapper, layer, layer._call_impl)
+
+
 # Dynamo and the tracers
 
-_set_strategy = _find("torch._C._dynamo.eval_frame:set_code_exec_strategy", False)
 _Strategy = _find("torch._C._dynamo.eval_frame:_FrameExecStrategy", False)
 _skip = _find("torch._C._dynamo.eval_frame:_FrameAction.SKIP", "lost")
-outside_graph = _find("torch:_disable_dynamo", False) or torch.compiler.disable  # the public one imports Dynamo at once
+_set_strategy = _find(
+    "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    False,
+    lambda set_strategy: set_strategy((lambda: None).__code__, _Strategy(_skip, _skip)),
+    "importing takes seconds, and small layers are slow",
+)
+outside_graph = _find("torch:_disable_dynamo", torch.compiler.disable, lambda disable: disable(lambda: None))
 pad = _find("torch._C._nn:pad")  # as Dynamo records F.pad
 log_usage = _find("torch._C:_log_api_usage_once")  # torchvision's ops leave it in Dynamo's graphs
 register_backend = _later("torch._dynamo:register_backend")
 inductor_compile = _later("torch._inductor.compile_fx:compile_fx")
 inductor_mode_options = _later("torch._inductor:list_mode_options")
+_INDUCTOR_CONFIG = "torch._inductor:config"
+NAMES.append(_INDUCTOR_CONFIG)
 
 
 def uncompiled(function: Function) -> Function:
-    """Keep Dynamo from compiling a function that runs eagerly, or anything that it calls. It costs nothing a call."""
-    if not (_set_strategy and _Strategy) or _skip == "lost":
+    """Keep Dynamo from compiling a function that runs eagerly, or anything that it calls. It costs nothing a call.
+    The public way imports Dynamo, and wraps each call."""
+    if not _set_strategy:
         return torch.compiler.disable(function)
     _set_strategy(function.__code__, _Strategy(_skip, _skip))
     return function
+
+
+def symbol_value(symbol: Any) -> float:
+    """The number that it stands for in this trace, without a guard on it."""
+    return symbol.node.hint
+
+
+def inductor_captures_cuda_graphs() -> bool:
+    config = "torch._inductor.config" in sys.modules and _find(_INDUCTOR_CONFIG, False)
+    return bool(config and config.triton.cudagraphs)
 
 
 # Inductor's layouts. Without these it gives an op the strides of the trace, through copies.

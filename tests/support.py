@@ -1,5 +1,7 @@
 """Shared by the tests: tolerances against float64, and the layouts to try."""
 
+import sys
+
 import pytest
 import torch
 
@@ -19,3 +21,20 @@ def assert_matches(actual, expected, dtype=None, scale=None):
         scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
     bound = TOLERANCE[dtype or actual.dtype] * scale
     torch.testing.assert_close(actual.detach().double().cpu(), expected, rtol=0, atol=bound, equal_nan=True)
+
+
+def python_frames(layer, x):
+    """How many a warm step enters, forward and backward, without those of calling `backward()` on any tensor."""
+
+    def count(forward):
+        for _ in range(4):
+            entered = []
+            sys.setprofile(lambda frame, event, _, entered=entered: event == "call" and entered.append(frame.f_code))
+            try:
+                forward(x).backward(gradient)
+            finally:
+                sys.setprofile(None)
+        return len(entered)
+
+    gradient = torch.ones_like(x.requires_grad_())
+    return count(layer) - count(torch.neg)

@@ -89,8 +89,9 @@ def test_every_flag_is_documented(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
     flags = set(re.findall(r"\[(--[\w-]+)", capsys.readouterr().out))
-    page = "pipeline.md" if command in ("train", "predict", "ablate") else "api.md"
-    assert {"--device"} <= flags <= set(re.findall(r"--[\w-]+", read(PAGES[page])))
+    page = "pipeline.md" if command in ("train", "predict", "evaluate", "export", "ablate") else "api.md"
+    assert ("--device" in flags) == (command != "export")
+    assert flags <= set(re.findall(r"--[\w-]+", read(PAGES[page])))
 
 
 def test_the_table_of_flags_is_the_recipes():

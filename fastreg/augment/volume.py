@@ -152,13 +152,13 @@ class VolumeAugment(WithOptions):
 def _items(name: str, values: Any) -> list[Any]:
     """The volumes or masks one by one, as plain tensors. For an empty batch, one of zeros that tells their form."""
     if isinstance(values, Tensor) and values.dim():
-        values = values.as_subclass(Tensor) if route.is_veneered(values) else values
+        values = values.as_subclass(Tensor) if route.is_thin_subclass(values) else values
         return list(values.unbind()) or [values.new_zeros(()).expand(values.shape[1:])]
     if not isinstance(values, (list, tuple)):
         raise TypeError(f"{name} has to be a batch or a list of tensors, but got {type(values).__name__}")
     if not values:
         raise ValueError(f"{name} is an empty list")
-    return [x.as_subclass(Tensor) if isinstance(x, Tensor) and route.is_veneered(x) else x for x in values]
+    return [x.as_subclass(Tensor) if isinstance(x, Tensor) and route.is_thin_subclass(x) else x for x in values]
 
 
 def _volumes(volumes: Any) -> list[Tensor]:

@@ -1,55 +1,106 @@
-"""Makes an instance of a Sequential subclass, or of timm's BatchNormAct2d, fuse.
+"""How a module is converted: it keeps its class, and gets a `forward` of its own.
 
-Its class stays, for code that tests it with `is`.
+A bound method would tie every copy of the module to the original. So the module also gets its own versions of the two
+methods that copy it, one for `copy` and `pickle` and one for DataParallel.
 """
 
-import types
-from typing import Any
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NoReturn, TypeVar
 
 from torch.nn import Module, Sequential
 
 from fastreg.fusion import layers, norm_act
+from fastreg.fusion.stretches import KEPT
+from fastreg.torch_internals import REPLICATE
 
-_REPLICATE = "_replicate_for_data_parallel"
+Layer = TypeVar("Layer", bound=Module)
+Forward = Callable[..., Any]
 
-
-class _Rebinder:
-    """Gives each copy of the layer a forward of its own: DataParallel's replicas, and what a pickle loads."""
-
-    def __init__(self, layer: Module) -> None:
-        self.layer = layer
-
-    def __call__(self) -> Module:
-        return make_fusing(getattr(type(self.layer), _REPLICATE)(self.layer))
-
-    def __reduce__(self) -> tuple:
-        return _rebind, (self.layer,)  # pickle stores the bound method, which comes next, by its name alone
+_INSTALLED = "_fastreg_forward"  # the function itself, which other code may since have wrapped
+_WRAPPED = "_old_forward"  # where accelerate's hooks keep the forward that they call
 
 
-def _rebind(layer: Module) -> Any:
-    return vars(make_fusing(layer))[_REPLICATE]
+def refuse_scripting(*_: Any) -> NoReturn:
+    raise RuntimeError("fastreg does not support TorchScript: use torch.export, or call fastreg.revert(model) first")
 
 
-def can_fuse(layer: Module) -> bool:
-    kind = type(layer)
-    return (kind.forward is Sequential.forward or norm_act.is_norm_act(kind)) and "forward" not in vars(layer)
+def _rebuilt(forward: Forward, make: Callable[..., Module], *arguments: Any) -> Module:
+    """Pickles call this by name."""
+    return install(make(*arguments), forward)
 
 
-def make_fusing(layer: Module) -> Module:
-    forward = layers.forward if isinstance(layer, Sequential) else norm_act.forward
-    vars(layer).update({_REPLICATE: _Rebinder(layer), "forward": types.MethodType(forward, layer)})
+def _reduce(layer: Module, protocol: int) -> tuple:
+    reduction: Any = type(layer).__reduce_ex__(layer, protocol)
+    make, arguments, state, *rest = reduction
+    if isinstance(state, dict):
+        state = {name: value for name, value in state.items() if not _is_ours(layer, name)}
+    return _rebuilt, (installed(layer), make, *arguments), state, *rest
+
+
+def _replicate(layer: Module) -> Module:
+    replica = getattr(type(layer), REPLICATE)(layer)
+    for name, value in vars(layer).items():
+        if isinstance(value, MethodType) and _is_ours(layer, name):
+            vars(replica)[name] = MethodType(value.__func__, replica)
+    return replica
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__reduce_ex__": _reduce,
+    REPLICATE: _replicate,
+    "__prepare_scriptable__": refuse_scripting,
+}
+
+
+def _runs(layer: Module, name: str, forward: Forward | None) -> bool:
+    method = vars(layer).get(name)
+    return isinstance(method, MethodType) and method.__func__ is forward
+
+
+def _is_ours(layer: Module, name: str) -> bool:
+    return name in (_INSTALLED, KEPT, *_METHODS) or (name == "forward" and _runs(layer, name, installed(layer)))
+
+
+def _place(layer: Module) -> str:
+    return _WRAPPED if _WRAPPED in vars(layer) else "forward"
+
+
+def installed(layer: Module) -> Forward | None:
+    return vars(layer).get(_INSTALLED)
+
+
+def has_its_classes_forward(layer: Module) -> bool:
+    return _place(layer) not in vars(layer) or _runs(layer, _place(layer), type(layer).forward)
+
+
+def install(layer: Layer, forward: Forward) -> Layer:
+    methods = {_place(layer): forward, **_METHODS}
+    vars(layer).update({name: MethodType(function, layer) for name, function in methods.items()})
+    vars(layer)[_INSTALLED] = forward
     return layer
 
 
-def is_fusing(layer: Module) -> bool:
-    return getattr(getattr(layer, "forward", None), "__func__", None) in (layers.forward, norm_act.forward)
+def uninstall(layer: Module, forward: Forward) -> None:
+    """Give the layer its class's forward back, also where a wrapper has kept the one that it had."""
+    attributes = vars(layer)
+    if forward is not type(layer).forward:
+        for name in [name for name in attributes if _runs(layer, name, forward)]:
+            if name == "forward":
+                del attributes[name]
+            else:
+                attributes[name] = MethodType(type(layer).forward, layer)
+    for name in (_INSTALLED, *_METHODS) if installed(layer) else ():
+        del attributes[name]
+    attributes.pop(KEPT, None)
 
 
-def make_plain(layer: Module) -> None:
-    if "forward" in vars(layer) and is_fusing(layer):
-        del vars(layer)["forward"], vars(layer)[_REPLICATE]
+# What pickles of formats 1 to 3 call.
+
+
+def _rebind(layer: Module) -> Any:
+    return vars(install(layer, layers.forward if isinstance(layer, Sequential) else norm_act.forward))[REPLICATE]
 
 
 def new_converted(kind: type) -> Module:
-    """What pickles of format 1 call for an empty, converted instance."""
-    return make_fusing(object.__new__(kind))
+    return install(object.__new__(kind), layers.forward)

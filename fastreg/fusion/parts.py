@@ -1,105 +1,103 @@
 """Divides consecutive layers, by their steps alone, into the parts that each share a kernel."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fastreg.fusion import matcher
+from torch.nn import BatchNorm2d, Module
+
+from fastreg.fusion import matcher, table
 from fastreg.fusion.matcher import Convolution, Norm, Run
-from fastreg.ops.chain import Chain
+from fastreg.ops import route
+from fastreg.ops.call import Call
+from fastreg.ops.chain import NO_NORM, Chain, NormState, Settings
 from fastreg.ops.depthwise import Depthwise, between, is_side
 
+NEW_TENSOR = ""  # the reading of a layer that is no step, but returns a tensor that nothing else holds
 
-class Part(NamedTuple):
-    """Consecutive layers that share a kernel or, without a chain, are called."""
 
-    start: int
-    stop: int
-    chain: Chain | None = None
-    norm: int | None = None  # which layer that is
+class ChainPart(NamedTuple):
+    """Consecutive layers that share the chain's kernel or, without a `call`, are called one by one."""
+
+    layers: Sequence[Module]
+    reason: str = ""  # why they are called, if it is worth telling
+    call: Call | None = None
+    chain: Chain = Chain()  # their steps, even if there is only one
+    norm: Module | None = None
+    state: NormState = NO_NORM
+    synchronised: bool = False
     exposed: bool = False  # whether backward keeps an input that other code holds
-    reason: str | None = None  # why they are called, if it is worth telling
-    active: bool = True  # False for layers that are off, and would return their input
 
 
-class Fused(NamedTuple):
+class DepthwisePart(NamedTuple):
     """A depthwise convolution, and any norms and activations around it that share its op."""
 
-    start: int
-    stop: int
+    layers: Sequence[Module]
+    convolution: Any
     depthwise: Depthwise
-    convolution: int  # which layer that is
-    head: int | None  # the norms
-    tail: int | None
-    apart: tuple  # the parts to run instead, where the op has no kernel
+    head: ChainPart
+    tail: ChainPart
+    apart: Sequence["Part"]  # what runs instead where the op has no kernel
 
 
-def _with_neighbours(parts: list[Any], runs: list[Any]) -> list[Any]:
-    """Join to each lone convolution the parts before and after it, if they fit."""
+Part = ChainPart | DepthwisePart
+_NO_SIDE = ChainPart(())
 
-    def side(part: Any) -> Chain:
-        if not isinstance(part, Part) or part.norm is None:
-            return Chain()
-        chain = part.chain or matcher.chain_of(runs[part.norm].steps)
-        return chain if chain is not None and is_side(chain) else Chain()
 
-    def is_off(part: Any) -> bool:
-        return isinstance(part, Part) and not part.active
+def _joined(layers: Sequence[Module], run: Run, norm: Module | None, private: bool) -> Part:
+    if isinstance(step := run.steps[0], Convolution):
+        return DepthwisePart(layers, layers[0], Depthwise(*step), _NO_SIDE, _NO_SIDE, [ChainPart(layers)])
+    chain = matcher.chain_of(run.steps)
+    assert chain is not None
+    call = Call(Settings(chain), route.requested) if len(run.steps) > 1 else None
+    synchronised = norm is not None and table.is_synchronised(norm)
+    return ChainPart(layers, "", call, chain, norm, run.state, synchronised, not private and matcher.keeps_input(chain))
 
+
+def _is_side(part: Part) -> bool:
+    return (
+        isinstance(part, ChainPart)
+        and (part.synchronised or isinstance(part.norm, BatchNorm2d))
+        and is_side(part.chain)
+    )
+
+
+def _with_neighbours(parts: list[Part]) -> list[Part]:
+    """Join to each depthwise convolution the parts before and after it, if they fit."""
     joined: list[Any] = []
-    rest = list(parts)
+    rest: list[Any] = list(parts)
     while rest:
         part = rest.pop(0)
-        if not isinstance(part, Fused):
-            joined.append(part)
-            continue
-        before, after = 1 + (len(joined) > 0 and is_off(joined[-1])), 1
-        while after < len(rest) and is_off(rest[after - 1]):
-            after += 1
-        head = side(joined[-before]) if len(joined) >= before else Chain()
-        tail = side(rest[after - 1]) if rest else Chain()
-        apart: list[Any] = [part]
-        if head.norm:
-            joined, apart = joined[:-before], joined[-before:] + apart
-        if tail.norm:
-            apart, rest = apart + rest[:after], rest[after:]
-        norms = apart[0].norm if head.norm else None, apart[-1].norm if tail.norm else None
-        depthwise = between(head, *part.depthwise[:3], tail)
-        whole = Fused(apart[0].start, apart[-1].stop, depthwise, part.convolution, *norms, tuple(apart))
-        joined.append(whole if len(apart) > 1 else part)
+        if isinstance(part, DepthwisePart):
+            head = joined.pop() if joined and _is_side(joined[-1]) else _NO_SIDE
+            tail = rest.pop(0) if rest and _is_side(rest[0]) else _NO_SIDE
+            if head.layers or tail.layers:
+                layers = [*head.layers, *part.layers, *tail.layers]
+                depthwise = between(head.chain, *part.depthwise[:3], tail.chain)
+                part = DepthwisePart(layers, part.convolution, depthwise, head, tail, [head, part, tail])
+        joined.append(part)
     return joined
 
 
-def divide(private: bool, *readings: tuple | str) -> list[Part | Fused]:
-    """`private` says whether only the Sequential holds the input of the first layer."""
-    runs: list[Any] = [reading if isinstance(reading, str) else Run(*reading) for reading in readings]
-    parts: list[Any] = []
-    start = 0
-    while start < len(runs):
-        joined, stop = runs[start], start + 1
-        if isinstance(joined, str) or not matcher.may_lead(joined, private):
-            refused = isinstance(joined, str)
-            reason = joined if refused else matcher.SHARED_INPUT
-            parts.append(Part(start, stop, None, None, False, reason, refused or len(joined.steps) > 0))
-            start, private = stop, private and not refused
-            continue
-        if isinstance(step := joined.steps[0], Convolution):
-            parts.append(Fused(start, stop, Depthwise(*step), start, None, None, (Part(start, stop),)))
-            start, private = stop, True
-            continue
-        while stop < len(runs) and not isinstance(runs[stop], str):
-            longer = matcher.join(joined, runs[stop])
-            if longer is None:
-                break
-            joined, stop = longer, stop + 1
-        chain = matcher.chain_of(joined.steps)
-        norms = [i for i in range(start, stop) if runs[i].steps and isinstance(runs[i].steps[0], Norm)]
-        if chain is None or len(joined.steps) < 2:
-            parts += [Part(start, start + 1, None, start if norms else None), Part(start + 1, stop, active=False)]
+def divide(layers: Sequence[Module], readings: Sequence[Run | str]) -> list[Part]:
+    """Each layer is read as steps, or as the reason why it has none."""
+    parts: list[Part] = []
+    start, private = 0, False  # `private` says that no other code holds the next layer's input
+    while start < len(layers):
+        run, stop = readings[start], start + 1
+        if isinstance(run, str):
+            parts.append(ChainPart(layers[start:stop], run))
+            private = run == NEW_TENSOR
+        elif not matcher.may_lead(run, private):
+            parts.append(ChainPart(layers[start:stop], matcher.SHARED_INPUT))
         else:
-            exposed = not private and matcher.keeps_input(chain)
-            parts.append(Part(start, stop, chain, norms[0] if norms else None, exposed))
-        start, private = stop, True
-    return _with_neighbours(parts, runs)
-
-
-divide_remembered = functools.lru_cache(maxsize=1024)(divide)
+            norm = layers[start] if isinstance(run.steps[0], Norm) else None
+            while stop < len(layers) and not isinstance(following := readings[stop], str):
+                longer = matcher.join(run, following) if following.steps else run
+                if longer is None:
+                    break
+                norm = layers[stop] if following.steps and isinstance(following.steps[0], Norm) else norm
+                run, stop = longer, stop + 1
+            parts.append(_joined(layers[start:stop], run, norm, private))
+            private = True
+        start = stop
+    return _with_neighbours(parts)

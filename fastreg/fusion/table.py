@@ -1,6 +1,6 @@
 """Reads torch's layers and functions as steps. A reader returns a Run, or why the chain has no such step.
 
-fastreg's own layers state their step in a method, `_run`.
+fastreg's own layers add their readers to `LAYERS` where they are defined.
 """
 
 import functools
@@ -10,27 +10,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastreg.fusion.matcher import PASS, Activation, Convolution, Norm, Pool, Run
 from fastreg.ops.activations import ACTIVATIONS
-from fastreg.ops.chain import POOLS, NormState
+from fastreg.ops.chain import POOLS, NormState, sync
 from fastreg.ops.depthwise import fits
 from fastreg.ops.dropout import Noise
+from fastreg.torch_internals import BUFFERS, PARAMETERS, InstanceNormBase
 from fastreg_kernels.chain import POOL_STRIDE
 from fastreg_kernels.noise import MASKED
 
 Reader = Callable[..., Run | str]
-InstanceNormBase: Any = nn.InstanceNorm1d.__base__
 
 _INSTANCE_NORMS = {3: nn.InstanceNorm1d, 4: nn.InstanceNorm2d, 5: nn.InstanceNorm3d}  # by the rank of a batch
+_BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
-
-def is_ours(kind: type) -> bool:
-    """Whether this is one of fastreg's layer classes, and not a subclass."""
-    return kind.__module__.startswith("fastreg.nn.")
+STAND_INS: dict[type, Any] = {}  # from each of torch's layer classes to fastreg's of that name, which adds itself
 
 
 def noise(kind: str, amount: float, training: bool = True, inplace: bool = False) -> Run | str:
@@ -40,30 +39,33 @@ def noise(kind: str, amount: float, training: bool = True, inplace: bool = False
     return Run((Noise(kind, float(amount)),), inplace) if training and amount else PASS
 
 
-def _tensors(layer: Any) -> tuple:
-    """Five misses of Module's `__getattr__` would cost as much as a small layer's kernel."""
-    if not torch.compiler.is_dynamo_compiling() and is_ours(type(layer)):  # so it has no properties
-        attributes = layer.__dict__
-        parameters, buffers = attributes["_parameters"], attributes["_buffers"]
-        if attributes.keys().isdisjoint(_STATE):
-            try:
-                weight, bias = parameters["weight"], parameters["bias"]
-                return weight, bias, buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-            except KeyError:
-                pass
-    return layer.weight, layer.bias, layer.running_mean, layer.running_var, layer.num_batches_tracked
+def batch_norm_now(layer: Any, by_attribute: bool = True) -> tuple[tuple[str, float | None, float], tuple]:
+    """The fields of a BatchNorm's `Norm` step in its present mode, and of the `NormState` that it reads or updates.
 
-
-def norm_layer(layer: Any) -> Run:
-    """Whose statistics a BatchNorm uses now, and the tensors that it reads or updates."""
-    weight, bias, mean, var, batches = _tensors(layer)
+    Module's `__getattr__` is slow. Unless `by_attribute`, the tensors come straight from the layer's tables.
+    """
+    attributes = layer.__dict__
+    if not by_attribute and attributes.keys().isdisjoint(_STATE):
+        parameters, buffers = attributes[PARAMETERS], attributes[BUFFERS]
+        try:
+            weight, bias = parameters["weight"], parameters["bias"]
+            mean, var, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+        except KeyError:  # as under a parametrization
+            return batch_norm_now(layer)
+    else:
+        weight, bias, mean, var, batches = [getattr(layer, name) for name in _STATE]
     statistics, momentum = "batch", layer.momentum
     if not layer.training:
         statistics, batches = "batch" if mean is None and var is None else "running", None
     elif not layer.track_running_stats:
         mean, var, batches = None, None, None
-    step = Norm(statistics, None if momentum is None else float(momentum), float(layer.eps))
-    return Run((step,), False, NormState(weight, bias, mean, var, batches))
+    step = statistics, None if momentum is None else float(momentum), float(layer.eps)
+    return step, (weight, bias, mean, var, batches)
+
+
+def norm_layer(layer: Any) -> Run:
+    step, state = batch_norm_now(layer)
+    return Run((Norm(*step),), False, NormState(*state))
 
 
 def _batch_norm(
@@ -113,21 +115,39 @@ def _instance_norm(
     return Run((Norm("group" if use_input_stats else "running", float(momentum), float(eps)),), False, state)
 
 
-def instance_norm_layer(layer: Any) -> Run | str:
-    weight, bias, mean, var, _ = _tensors(layer)
+def instance_norm_arguments(layer: Any) -> tuple:
+    """Those of `F.instance_norm` after the input."""
     measures = layer.training or not layer.track_running_stats
-    return _instance_norm(mean, var, weight, bias, measures, layer.momentum or 0.0, layer.eps)
+    return layer.running_mean, layer.running_var, layer.weight, layer.bias, measures, layer.momentum or 0.0, layer.eps
 
 
-def refusal(norm: Any, x: Tensor) -> str | None:
-    """Why this norm layer does more with x than its step says. It may raise the layer's own error."""
+def instance_norm_layer(layer: Any) -> Run | str:
+    return _instance_norm(*instance_norm_arguments(layer))
+
+
+def norm_input(norm: Any, x: Tensor) -> Tensor | None:
+    """x as a chain with this norm layer takes it, or None if the layer would refuse it or do more than its step."""
+    if isinstance(norm, _BATCH_NORMS.get(x.dim(), ())):
+        return x
+    if isinstance(norm, InstanceNormBase):  # torch's result is contiguous
+        channels = norm.num_features
+        fits = isinstance(norm, _INSTANCE_NORMS.get(x.dim(), ())) and x.shape[1] == channels
+        return x.contiguous() if fits else None
     if isinstance(norm, nn.GroupNorm):
-        return "autocast widens its input" if is_widened_for_group_norm(x) else None
-    norm._check_input_dim(x)
-    if not isinstance(norm, InstanceNormBase):
-        return None
-    fits = x.shape[1] == norm.num_features and isinstance(norm, _INSTANCE_NORMS.get(x.dim(), ()))
-    return None if fits else "its input is not a batch with its number of channels"
+        return None if is_widened_for_group_norm(x) else x
+    return x if is_synchronised(norm) and x.dim() > 1 else None
+
+
+def is_synchronised(norm: Any) -> bool:
+    return "process_group" in norm.__dict__
+
+
+def process_group(norm: Any, x: Tensor) -> int:
+    """The processes that share a SyncBatchNorm's statistics just now, or 0 for this one alone."""
+    if x.size(1) == 0:
+        raise ValueError("SyncBatchNorm number of input channels should be non-zero")
+    joined = norm.training and dist.is_available() and dist.is_initialized()
+    return sync.key(norm.process_group) if joined and dist.get_world_size(norm.process_group) > 1 else 0
 
 
 def _side(size: Any) -> int | None:
@@ -188,12 +208,6 @@ def _activation_layer(kinds: tuple[str, ...], layer: nn.Module) -> Run | str:
     return _activation(kinds, values, layer.__dict__.get("inplace", False))
 
 
-def _plain_layer(kind: str) -> Reader:
-    """For an activation without arguments, whose two readings are known in advance."""
-    apart, in_place = _alias(kind, False), _alias(kind, True)
-    return lambda layer: in_place if layer.__dict__.get("inplace", False) else apart
-
-
 def _activation_call(kinds: tuple[str, ...], *args: Any, **kwargs: Any) -> Run | str:
     defaults = ACTIVATIONS[kinds[0]].arguments | {"inplace": False}
     *values, inplace = (defaults | dict(zip(defaults, args, strict=False)) | kwargs).values()
@@ -227,12 +241,24 @@ FUNCTIONS: dict[Any, Reader] = {
 }
 for _kind, _row in ACTIVATIONS.items():
     _kinds = tuple(kind for kind, row in ACTIVATIONS.items() if row.function is _row.function)
-    LAYERS[_row.layer] = functools.partial(_activation_layer, _kinds) if _row.arguments else _plain_layer(_kind)
+    LAYERS[_row.layer] = functools.partial(_activation_layer, _kinds)
     FUNCTIONS[_row.function] = functools.partial(_activation_call, _kinds)
     for _name in _row.aliases:
         FUNCTIONS[_name] = functools.partial(_alias, _kind, getattr(_name, "__name__", _name).endswith("_"))
 
 
-def reader(kind: type) -> Reader | None:
-    """What reads layers of this class."""
-    return getattr(kind, "_run", None) if is_ours(kind) else LAYERS.get(kind)
+def acting_class(layer: nn.Module) -> type | None:
+    """The class whose forward the layer runs: fastreg's for a converted one, and None if other code has replaced it."""
+    kind: Any = type(layer)
+    if "forward" not in layer.__dict__:
+        return kind
+    if getattr(layer.forward, "__self__", None) is layer:
+        for candidate in (kind, STAND_INS.get(kind, kind)):
+            if getattr(layer.forward, "__func__", None) is candidate.forward:
+                return candidate
+    return None
+
+
+def reader(layer: nn.Module) -> Reader | None:
+    kind = acting_class(layer)
+    return None if kind is None else LAYERS.get(kind)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastreg.nn import aliases, functional
+from fastreg.nn import functional
 from fastreg.nn.activity import ActivityPenalty
 from fastreg.nn.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from fastreg.nn.container import Sequential
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from torch.nn import init as init
     from torch.nn import parallel as parallel
     from torch.nn import utils as utils
-
-aliases.serve(__path__)  # noqa: F405
 
 __all__ = [
     "ActivityPenalty",

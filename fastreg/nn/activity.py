@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.fx import Proxy
 from torch.nn import Module
 
 from fastreg import torch_internals as internals
+from fastreg.fusion.convert import refuse_scripting
 from fastreg.nn import functional as F
 from fastreg.ops.penalty import check_coefficients
 from fastreg.ops.route import captured
@@ -38,14 +39,14 @@ class ActivityPenalty(Module):
     """Passes its input on, and records (l1 * sum(|x|) + l2 * sum(x^2)) / batch size for `fastreg.activity_loss`."""
 
     _is_impure = True  # for FX, which would remove a call whose result is not used
+    __prepare_scriptable__ = refuse_scripting
 
-    if TYPE_CHECKING:  # TorchScript would refuse these types
-        _open: dict[int, weakref.ref[_Call]]  # the training calls that have a graph, by their time
-        _kept: list[_Call]
-        _constant: _Call | None  # the sum of the training calls that have none
-        _observed: _Call | None  # the last call, if it was in eval or without gradients
-        _closed: list[_Call]
-        _closed_at: int
+    _open: dict[int, weakref.ref[_Call]]  # the training calls that have a graph, by their time
+    _kept: list[_Call]
+    _constant: _Call | None  # the sum of the training calls that have none
+    _observed: _Call | None  # the last call, if it was in eval or without gradients
+    _closed: list[_Call]
+    _closed_at: int
 
     def __init__(self, l1: float = 0, l2: float = 0) -> None:
         super().__init__()
@@ -54,11 +55,6 @@ class ActivityPenalty(Module):
         vars(self).update(_no_calls())
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            input = self._measure(input)
-        return input
-
-    def _measure(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             if self.training:  # the traced module keeps this layer, so that training it keeps its penalty
                 return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined, return-value]
@@ -160,7 +156,7 @@ def activity_loss(model: Module) -> Tensor:
     further read gives the same sum.
     """
     if any(getattr(layer, "original_name", None) == ActivityPenalty.__name__ for layer in model.modules()):
-        raise TypeError("an ActivityPenalty records nothing in TorchScript: train the model before scripting it")
+        raise TypeError("an ActivityPenalty records nothing in a traced model: train it before tracing")
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, ActivityPenalty)}
     for_training = any(layer._sum_is_due() for layer in layers.values())
     if lost := [name or "the model" for name, layer in layers.items() if not layer._read(for_training)]:

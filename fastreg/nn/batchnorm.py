@@ -4,50 +4,30 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from fastreg.fusion import table
-from fastreg.fusion.matcher import Step, chain_of
-from fastreg.nn.capture import StandIn, renamed
-from fastreg.ops import route
-from fastreg.ops.call import Call
-from fastreg.ops.chain import Chain, Operands, Settings, chain_op, masked, sync
+from fastreg.nn.capture import StandIn
+from fastreg.ops import memo, route
+from fastreg.ops.chain import chain_op, kept_norm_call, norm_call
 from fastreg.torch_internals import BatchNormBase, check_sync_input
 
 
-def _call(steps: tuple[Step, ...], has_mask: bool, group: int, backend: str) -> Call:
-    return Call(Settings((chain_of(steps) or Chain())._replace(masked=has_mask), group), backend)
-
-
-_remembered_call = functools.lru_cache(maxsize=256)(_call)
-
-
 class _KernelBatchNorm(StandIn, BatchNormBase):
-    _torch_forward = renamed(BatchNormBase.forward, "_torch_forward")
-    _run = table.norm_layer
     _check_input_dim: Any
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is boolean, of the input's shape without the channels. Where it is False the input counts for
         nothing, the output is zero and there is no gradient."""
-        if torch.jit.is_scripting():
-            return self._torch_forward(input) if mask is None else self._scripted_forward(input, mask)
-        if mask is None and route.plainly_small_on_gpu(input) and not self._group(input):
-            return self._torch_forward(input)
         self._check_input_dim(input)
-        run = table.norm_layer(self)
-        settings = (run.steps, mask is not None, self._group(input), route.requested)
-        call = _call(*settings) if torch.compiler.is_dynamo_compiling() else _remembered_call(*settings)
-        return chain_op.run(call, Operands(input, None, *run.state, None, mask))
-
-    def _scripted_forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        self._check_input_dim(x)
-        given, measures = not self.training or self.track_running_stats, self.training or self.running_mean is None
-        mean, var = self.running_mean if given else None, self.running_var if given else None
-        batches = self.num_batches_tracked if self.training and self.track_running_stats else None
-        return masked.batch_norm(x, mask, mean, var, batches, self.weight, self.bias, measures, self.momentum, self.eps)  # type: ignore[arg-type]
+        tracing = is_dynamo_compiling()
+        step, state = table.batch_norm_now(self, tracing)
+        group = table.process_group(self, input) if "process_group" in self.__dict__ else 0
+        call = (norm_call if tracing else kept_norm_call)(step, 0, mask is not None, group, route.requested)
+        inputs = input, None, *state, None, mask, None
+        return (chain_op.plan(call, inputs) if tracing else memo.find(chain_op.bind, call, inputs)).run(inputs)
 
     def _traced(self, tracer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Torch's class takes no mask, so with one FX records a call of this very layer."""
@@ -55,10 +35,6 @@ class _KernelBatchNorm(StandIn, BatchNormBase):
         if given.get("mask") is None:
             return super()._traced(tracer, (given["input"],), {})
         return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-
-    def _group(self, input: Tensor) -> int:
-        """The processes that share the batch's statistics, or 0 for this one alone."""
-        return 0
 
 
 class BatchNorm1d(_KernelBatchNorm, torch.nn.BatchNorm1d):
@@ -86,17 +62,6 @@ class SyncBatchNorm(_KernelBatchNorm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.__dict__.update(vars(torch.nn.SyncBatchNorm(*args, **kwargs)))
 
-    def __prepare_scriptable__(self) -> None:
-        raise RuntimeError("SyncBatchNorm cannot be scripted")
-
-    def _group(self, input: Tensor) -> int:
-        if input.size(1) == 0:
-            raise ValueError("SyncBatchNorm number of input channels should be non-zero")
-        group = self.process_group
-        if self.training and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
-            return sync.key(group)
-        return 0
-
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: Any = None) -> Module:
         """As torch's, with this class in place of each BatchNorm."""
@@ -105,3 +70,6 @@ class SyncBatchNorm(_KernelBatchNorm):
             if type(layer) is torch.nn.SyncBatchNorm:
                 layer.__class__ = SyncBatchNorm
         return converted
+
+
+table.LAYERS.update(dict.fromkeys((BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm), table.norm_layer))

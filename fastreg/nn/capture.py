@@ -1,7 +1,6 @@
-"""What FX and TorchScript see of fastreg's layers and functions: torch's own, so that the result needs no fastreg."""
+"""What FX sees of fastreg's layers and functions: torch's own, so that the result needs no fastreg."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -10,13 +9,14 @@ from torch import Tensor
 from torch.fx import Graph, Proxy
 from torch.nn import Module
 
+from fastreg.fusion.convert import refuse_scripting
 from fastreg.nn.standin import StandInType, is_stand_in, stock_class
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
 def captured_as(plain: Callable[..., Tensor]) -> Callable[[Function], Function]:
-    """Decorates a function of `input` that FX and TorchScript are to replace by `plain`."""
+    """Decorates a function of `input` that FX is to replace by `plain`."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
@@ -27,17 +27,10 @@ def captured_as(plain: Callable[..., Tensor]) -> Callable[[Function], Function]:
                 raise TypeError("a graph from torch.fx cannot draw from a generator")
             return plain(input, *args, **kwargs)
 
-        wrapper.__prepare_scriptable__ = lambda: plain  # type: ignore[attr-defined]
+        wrapper.__prepare_scriptable__ = refuse_scripting  # type: ignore[attr-defined]
         return cast(Function, wrapper)
 
     return decorate
-
-
-def renamed(method: Any, name: str) -> Any:
-    """A copy of a method. TorchScript has no `super()`, and compiles one method of each name."""
-    copy = types.FunctionType(method.__code__, method.__globals__, name)
-    copy.__annotations__ = method.__annotations__
-    return copy
 
 
 class StandIn(Module, metaclass=StandInType):

@@ -9,21 +9,23 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from fastreg.fusion import table
-from fastreg.fusion.matcher import Run
+from fastreg.fusion.convert import refuse_scripting
 from fastreg.nn import functional as F
 from fastreg.nn.capture import StandIn, while_training
+from fastreg.ops.dropout import perturb
 
 
 class _Noise(torch.nn.Module):
     """A layer that torch lacks. FX records its ops, and they follow the traced module's mode."""
 
+    __prepare_scriptable__ = refuse_scripting
+
     @abc.abstractmethod
     def _perturb(self, input: Tensor, training: bool) -> Tensor: ...
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips a block only under this bare test
-            if isinstance(input, Proxy):
-                return while_training(self, input, self._perturb)
+        if isinstance(input, Proxy):
+            return while_training(self, input, self._perturb)
         return self._perturb(input, self.training)
 
 
@@ -31,10 +33,9 @@ class Dropout(StandIn, torch.nn.Dropout):
     """torch.nn.Dropout, with no stored mask."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and self.training and 0 < self.p <= 1:  # the usual call, in the fewest frames
+            return perturb(input, "dropout", float(self.p), self.inplace)
         return F.dropout(input, self.p, self.training, self.inplace)
-
-    def _run(self) -> Run | str:
-        return table.noise("dropout", self.p, self.training, self.inplace)
 
 
 class GaussianNoise(_Noise):
@@ -48,9 +49,6 @@ class GaussianNoise(_Noise):
     def _perturb(self, input: Tensor, training: bool) -> Tensor:
         return F.gaussian_noise(input, float(self.std), training)
 
-    def _run(self) -> Run | str:
-        return table.noise("gaussian_noise", self.std, self.training)
-
     def extra_repr(self) -> str:
         return f"std={self.std}"
 
@@ -60,9 +58,6 @@ class AlphaDropout(StandIn, torch.nn.AlphaDropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.alpha_dropout(input, self.p, self.training)
-
-    def _run(self) -> Run | str:
-        return table.noise("alpha_dropout", self.p, self.training)
 
 
 class FeatureAlphaDropout(StandIn, torch.nn.FeatureAlphaDropout):
@@ -104,9 +99,6 @@ class GaussianDropout(_Noise):
     def _perturb(self, input: Tensor, training: bool) -> Tensor:
         return F.gaussian_dropout(input, float(self.p), training)
 
-    def _run(self) -> Run | str:
-        return table.noise("gaussian_dropout", self.p, self.training)
-
     def extra_repr(self) -> str:
         return f"p={self.p}"
 
@@ -114,7 +106,6 @@ class GaussianDropout(_Noise):
 class _Dropping(_Noise):
     """A layer whose rate also goes by timm's name."""
 
-    __jit_unused_properties__ = ["drop_prob"]
     _defaults: Any  # of the options, which older pickles lack
 
     def __init__(self, p: float | None, drop_prob: float | None, default: float) -> None:
@@ -164,15 +155,17 @@ class DropPath(_Dropping):
         self.scale_by_keep, self.mode = bool(scale_by_keep), mode  # a mode is truthy
 
     def _perturb(self, input: Tensor, training: bool) -> Tensor:
-        if self.mode == "batch" and training and self.p > 0:
-            return self._drop_rows(input.unsqueeze(0), training).squeeze(0)
-        return self._drop_rows(input, training)
+        return drop_samples(input, self.p, training, self.scale_by_keep, self.mode)
 
-    def _drop_rows(self, input: Tensor, training: bool) -> Tensor:
-        if self.scale_by_keep or not training or self.p == 0:
-            return F.drop_path(input, float(self.p), training)
-        kept = F.drop_path(input.new_ones(input.shape[:1]), float(self.p)) != 0
-        return (input.transpose(0, -1) * kept).transpose(0, -1)
+
+def drop_samples(input: Tensor, p: float, training: bool, scale_by_keep: bool, mode: str) -> Tensor:
+    """What `DropPath` does, and converted layers of timm and torchvision."""
+    if mode == "batch" and training and p > 0:
+        return drop_samples(input.unsqueeze(0), p, training, scale_by_keep, "row").squeeze(0)
+    if scale_by_keep or not training or p == 0:
+        return F.drop_path(input, float(p), training)
+    kept = F.drop_path(input.new_ones(input.shape[:1]), float(p)) != 0
+    return (input.transpose(0, -1) * kept).transpose(0, -1)
 
 
 class DropBlock2d(_Dropping):
@@ -237,3 +230,9 @@ class DropBlock2d(_Dropping):
             return input * kept
         survivors = kept.sum().clamp(min=1).to(torch.promote_types(input.dtype, torch.float32))
         return (input * (kept * (kept.numel() / (survivors + self.eps)))).to(input.dtype)
+
+
+table.LAYERS[Dropout] = lambda layer: table.noise("dropout", layer.p, layer.training, layer.inplace)
+table.LAYERS[AlphaDropout] = lambda layer: table.noise("alpha_dropout", layer.p, layer.training)
+table.LAYERS[GaussianNoise] = lambda layer: table.noise("gaussian_noise", layer.std, layer.training)
+table.LAYERS[GaussianDropout] = lambda layer: table.noise("gaussian_dropout", layer.p, layer.training)

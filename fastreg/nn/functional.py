@@ -12,15 +12,15 @@ from torch import Generator, Tensor
 from torch.nn.functional import *  # noqa: F403
 
 from fastreg.fusion import table
+from fastreg.fusion.convert import refuse_scripting
 from fastreg.nn import plain
 from fastreg.nn.capture import captured_as
 from fastreg.nn.sampling import sampling
-from fastreg.ops import attention, route
-from fastreg.ops.chain import Chain, NormState, run_chain
+from fastreg.ops import attention, chain
 from fastreg.ops.dropout import perturb
 from fastreg.ops.masking import drop_blocks, drop_features
 from fastreg.ops.penalty import check_coefficients, penalty
-from fastreg.ops.rows import Operands, Rows, default_rms_eps, run_rows
+from fastreg.ops.rows import Operands, Rows, default_rms_eps, run_norm, run_rows
 
 __all__ = ["activity_penalty", "drop_block2d", "drop_path", "gaussian_dropout", "gaussian_noise"]
 __all__ += ["dropout_add_layer_norm", "dropout_add_rms_norm"]
@@ -178,12 +178,9 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise over the last axes to zero mean and unit variance (Ba et al. 2016)."""
-    if not isinstance(input, Tensor) or route.plainly_small_on_gpu(input):
+    if not isinstance(input, Tensor):
         return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
-    shape = tuple(normalized_shape)
-    if route.may_skip_planning(input) and route.for_lone_norm(input, math.prod(shape)):
-        return torch.layer_norm(input, shape, weight, bias, eps)
-    return run_rows(Rows("layer", axes=len(shape), eps=float(eps)), Operands(input, None, weight, bias), shape)[0]
+    return run_norm("layer", input, tuple(normalized_shape), weight, bias, float(eps))
 
 
 @captured_as(torch.nn.functional.rms_norm)
@@ -193,10 +190,8 @@ def rms_norm(
     """Divide by the root mean square over the last axes (Zhang and Sennrich 2019)."""
     if not isinstance(input, Tensor):
         return torch.nn.functional.rms_norm(input, normalized_shape, weight, eps)
-    shape, eps = tuple(normalized_shape), default_rms_eps(input) if eps is None else float(eps)
-    if route.plainly_small_on_gpu(input):
-        return torch.nn.functional.rms_norm(input, shape, weight, eps)  # type: ignore[arg-type]
-    return run_rows(Rows("rms", axes=len(shape), eps=eps), Operands(input, None, weight), shape)[0]
+    eps = default_rms_eps(input) if eps is None else float(eps)
+    return run_norm("rms", input, tuple(normalized_shape), weight, None, eps)
 
 
 def _dropout_add_norm(
@@ -257,8 +252,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel, by the batch's statistics in training (Ioffe and Szegedy 2015)."""
-    chain = Chain(norm="batch" if training else "running", momentum=float(momentum), eps=float(eps))
-    return run_chain(chain, input, None, NormState(weight, bias, running_mean, running_var))
+    step = "batch" if training else "running", float(momentum), float(eps)
+    return chain.run_norm(step, 0, input, weight, bias, running_mean, running_var, None)
 
 
 @captured_as(torch.nn.functional.group_norm)
@@ -268,10 +263,8 @@ def group_norm(
     """Normalise each sample's groups of neighbouring channels (Wu and He 2018)."""
     if not isinstance(input, Tensor) or not isinstance(num_groups, (int, Integral)) or num_groups < 1:
         return torch.nn.functional.group_norm(input, num_groups, weight, bias, eps)
-    if route.may_skip_planning(input) and route.for_lone_group_norm(input, int(num_groups)):
-        return torch.group_norm(input, num_groups, weight, bias, eps)  # type: ignore[arg-type]
     x = input.float() if table.is_widened_for_group_norm(input) else input
-    return run_chain(Chain(norm="group", eps=float(eps), groups=int(num_groups)), x, None, NormState(weight, bias))
+    return chain.run_norm(("group", 0.0, float(eps)), int(num_groups), x, weight, bias, None, None, None)
 
 
 @captured_as(torch.nn.functional.instance_norm)
@@ -285,14 +278,14 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each channel of each sample (Ulyanov et al. 2016). Unlike torch's, it keeps the channels last."""
-    state = NormState(weight, bias, running_mean, running_var)
+    """Normalise each channel of each sample (Ulyanov et al. 2016)."""
+    state = chain.NormState(weight, bias, running_mean, running_var)
     if not isinstance(input, Tensor) or not (use_input_stats or table.has_statistics(state)):
         return torch.nn.functional.instance_norm(
             input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
         )
-    chain = Chain(norm="group" if use_input_stats else "running", momentum=float(momentum), eps=float(eps))
-    return run_chain(chain, input, None, state)
+    step = "group" if use_input_stats else "running", float(momentum), float(eps)
+    return chain.run_norm(step, 0, input.contiguous(), *state)  # torch's result is contiguous
 
 
 def scaled_dot_product_attention(
@@ -313,4 +306,4 @@ def scaled_dot_product_attention(
     return attention.attend(settings, query, key, value, attn_mask, enable_gqa, generator)
 
 
-scaled_dot_product_attention.__prepare_scriptable__ = lambda: attention.torch_attention  # type: ignore[attr-defined]
+scaled_dot_product_attention.__prepare_scriptable__ = refuse_scripting  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The functions that torch lacks, in the Python that both TorchScript and FX take: no branch reads a tensor."""
+"""The functions that torch lacks, as FX records them: no branch reads a tensor."""
 
 import torch
 import torch.nn.functional as F

@@ -1,10 +1,12 @@
-"""Makes a subclass of one of torch's layers pass for that layer in type tests."""
+"""Makes `isinstance` treat one of torch's layers and fastreg's layer of that name alike."""
 
 import abc
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from fastreg.fusion.convert import refuse_scripting
+from fastreg.fusion.table import STAND_INS
 
 
 def stock_class(kind: type) -> type:
@@ -16,41 +18,20 @@ def is_stand_in(kind: type) -> bool:
     return stock_class(kind) is not kind
 
 
-class _Namesake(tuple):
-    """An entry among torch.load's safe globals that allows nothing, until the user allows this class or its namesake.
-
-    Those globals are a set, which keeps only the first of two classes that are equal.
-    """
-
-    kind: type
-
-    def __new__(cls, kind: type) -> "_Namesake":
-        entry = super().__new__(cls, (None, f"fastreg's placeholder for {kind.__module__}.{kind.__qualname__}"))
-        entry.kind = kind
-        return entry
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.kind not in torch.serialization.get_safe_globals():
-            return super().__iter__()
-        return iter((self.kind, f"{self.kind.__module__}.{self.kind.__qualname__}"))
-
-
 class StandInType(abc.ABCMeta):  # so that a user's subclass can also be an ABC
-    """The metaclass of fastreg.nn's layers that have a namesake in torch.nn.
+    """The metaclass of the layers that torch.nn has too.
 
-    After `from fastreg import nn`, `isinstance(layer, nn.BatchNorm2d)` and `type(layer) == nn.BatchNorm2d` have to find
-    torch's layers too, and tables that are keyed by torch's classes, as in torch.ao, have to find ours. Only `is` and
-    `is_stand_in` tell the two apart.
+    After `from fastreg import nn`, `isinstance(layer, nn.BatchNorm2d)` has to find torch's layers as well as ours.
     """
 
     _stands_in_for: type | None
 
     def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **options: Any) -> Any:
-        ours = namespace.get("__module__", "").startswith("fastreg.nn.")
-        stock = getattr(torch.nn, name, None) if ours else None
-        kind = super().__new__(cls, name, bases, {**namespace, "_stands_in_for": stock}, **options)
+        stock = getattr(torch.nn, name, None) if namespace.get("__module__", "").startswith("fastreg.nn.") else None
+        added = {"_stands_in_for": stock} | ({"__prepare_scriptable__": refuse_scripting} if stock else {})
+        kind = super().__new__(cls, name, bases, namespace | added, **options)
         if stock:
-            torch.serialization.add_safe_globals([_Namesake(kind), _Namesake(stock)])
+            STAND_INS[stock] = kind
         return kind
 
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -63,7 +44,13 @@ class StandInType(abc.ABCMeta):  # so that a user's subclass can also be an ABC
         return issubclass(subclass, stock) or type.__subclasscheck__(cls, subclass)
 
     def __eq__(cls, other: Any) -> bool:
-        return other is cls or other is stock_class(cls)
+        """`type(layer) == nn.BatchNorm2d` means to find either class. False would skip the layer without a word."""
+        in_compiler = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()  # it searches bases
+        if other is not None and other is cls._stands_in_for and not in_compiler:
+            raise TypeError(
+                f"fastreg.nn.{cls.__name__} and torch.nn.{cls.__name__} are different classes. Test with isinstance, "
+                "which finds both, or give the layers torch's classes with fastreg.convert(fastreg.revert(model))"
+            )
+        return other is cls
 
-    def __hash__(cls) -> int:
-        return type.__hash__(cls._stands_in_for or cls)
+    __hash__ = type.__hash__

@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastreg import torch_internals as internals
-from fastreg.fusion.layers import general_interception, interception, run_layers
+from fastreg.fusion.layers import general_interception, run_layers
+from fastreg.fusion.stretches import interception
+from fastreg.fusion.table import acting_class
 from fastreg.nn import functional as F
-from fastreg.nn.capture import StandIn, renamed
+from fastreg.nn.capture import StandIn
 from fastreg.nn.dropout import Dropout
 from fastreg.nn.multihead import MultiheadAttention, additive
 from fastreg.nn.rownorm import LayerNorm
-from fastreg.nn.standin import is_stand_in, stock_class
+from fastreg.nn.standin import stock_class
 from fastreg.ops import route
 
 Branch = Callable[[Tensor], Tensor]
@@ -44,7 +46,7 @@ def _adopting(stock: Any) -> Any:
 
 def _fuses(layer: Module, x: Any) -> bool:
     """Torch's forward has the fast path for inference, and calls the blocks that a subclass or a patch replaces."""
-    if not (layer.training and is_stand_in(type(layer)) and isinstance(x, Tensor) and not x.is_nested):
+    if not (layer.training and stock_class(type(layer)) in _OURS and isinstance(x, Tensor) and not x.is_nested):
         return False
     patched = any(name in layer.__dict__ for name in ("_sa_block", "_mha_block", "_ff_block"))
     return not (patched or route.requested == "torch" or route.captured())
@@ -57,15 +59,17 @@ def _feed_forward(layer: Any, x: Tensor) -> Tensor:
         activation = _RELU if activation is torch.nn.functional.relu else activation
         activation = _GELU if activation is torch.nn.functional.gelu else activation
     if isinstance(activation, Module):
-        return run_layers([layer.linear1, activation, layer.dropout, layer.linear2], x)
+        return run_layers(layer, [layer.linear1, activation, layer.dropout, layer.linear2], x)
     return layer.linear2(layer.dropout(activation(layer.linear1(x))))
 
 
 def _add_and_norm(branch: Tensor, x: Tensor, dropout: Any, norm: Any, returns_sum: bool) -> Any:
     """The norm of `x + dropout(branch)`, in one kernel unless something would miss a call of either layer."""
-    plain = type(dropout) is Dropout and type(norm) is LayerNorm and not dropout.inplace
+    plain = acting_class(dropout) is Dropout and acting_class(norm) is LayerNorm and not dropout.inplace
     plain = plain and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
-    if plain and not (general_interception() or interception(dropout) or interception(norm)):
+    if plain and not (
+        general_interception(torch.compiler.is_dynamo_compiling()) or interception(dropout) or interception(norm)
+    ):
         return F.dropout_add_layer_norm(
             branch, x, norm.weight, norm.bias, dropout.p, dropout.training, norm.eps, returns_sum
         )
@@ -102,7 +106,6 @@ class TransformerEncoderLayer(StandIn, torch.nn.TransformerEncoderLayer):
     """torch.nn.TransformerEncoderLayer on fastreg's kernels."""
 
     __init__ = _adopting(torch.nn.TransformerEncoderLayer)
-    _torch_forward = renamed(torch.nn.TransformerEncoderLayer.forward, "_torch_forward")
 
     def forward(
         self,
@@ -111,22 +114,20 @@ class TransformerEncoderLayer(StandIn, torch.nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips a block only under this bare test
-            if _fuses(self, src):
-                masks = additive(src_mask, src.dtype), additive(src_key_padding_mask, src.dtype)  # as torch's does
-                attend = _attending(self.self_attn, None, *masks, is_causal)
-                branches: list[Branch] = [attend, functools.partial(_feed_forward, self)]
-                return _residual_blocks(
-                    src, self.norm_first, branches, [self.dropout1, self.dropout2], [self.norm1, self.norm2]
-                )
-        return self._torch_forward(src, src_mask, src_key_padding_mask, is_causal)
+        if _fuses(self, src):
+            masks = additive(src_mask, src.dtype), additive(src_key_padding_mask, src.dtype)  # as torch's does
+            attend = _attending(self.self_attn, None, *masks, is_causal)
+            branches: list[Branch] = [attend, functools.partial(_feed_forward, self)]
+            return _residual_blocks(
+                src, self.norm_first, branches, [self.dropout1, self.dropout2], [self.norm1, self.norm2]
+            )
+        return torch.nn.TransformerEncoderLayer.forward(self, src, src_mask, src_key_padding_mask, is_causal)
 
 
 class TransformerDecoderLayer(StandIn, torch.nn.TransformerDecoderLayer):
     """torch.nn.TransformerDecoderLayer on fastreg's kernels."""
 
     __init__ = _adopting(torch.nn.TransformerDecoderLayer)
-    _torch_forward = renamed(torch.nn.TransformerDecoderLayer.forward, "_torch_forward")
 
     def forward(
         self,
@@ -139,16 +140,16 @@ class TransformerDecoderLayer(StandIn, torch.nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if _fuses(self, tgt) and memory is not None:
-                branches: list[Branch] = [
-                    _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-                    _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
-                    functools.partial(_feed_forward, self),
-                ]
-                dropouts, norms = [self.dropout1, self.dropout2, self.dropout3], [self.norm1, self.norm2, self.norm3]
-                return _residual_blocks(tgt, self.norm_first, branches, dropouts, norms)
-        return self._torch_forward(
+        if _fuses(self, tgt) and memory is not None:
+            branches: list[Branch] = [
+                _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+                _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+                functools.partial(_feed_forward, self),
+            ]
+            dropouts, norms = [self.dropout1, self.dropout2, self.dropout3], [self.norm1, self.norm2, self.norm3]
+            return _residual_blocks(tgt, self.norm_first, branches, dropouts, norms)
+        return torch.nn.TransformerDecoderLayer.forward(
+            self,
             tgt,
             memory,
             tgt_mask,

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from fastreg.ops import route
+from fastreg import torch_internals as internals
+from fastreg.ops import recomputation, route
 from fastreg.ops.call import SEED, Call, Spec
 from fastreg.ops.dropout import Noise, drawn
 from fastreg.ops.layout import strides_for
@@ -107,6 +108,9 @@ def _weighted_values(call: Call, t: Any, seed: Tensor | None) -> Tensor:
 
 class _Direction(Op):
     Settings = Settings
+
+    def draws(self, settings: Any) -> bool:
+        return bool(settings.p)
 
     def obstacle(self, call: Call, t: Any) -> str | None:
         if call.backend != "numba":
@@ -220,22 +224,6 @@ class AttentionForward(_Direction):
 attention_op, backward_op = AttentionForward(), AttentionBackward()
 
 
-def torch_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """For TorchScript, which takes only a Python function in place of another."""
-    return F.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-
-
 def _is_ordinary(tensor: Any) -> bool:
     """A CausalBias is a tensor with no meaningful values, which only torch's function understands."""
     bias = getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ())
@@ -306,7 +294,9 @@ def attend(
         if p != 0 and (not plain or (out.numel() and key.numel())):
             raise ValueError("generator= needs plain strided tensors, and a dropout_p between 0 and 1")
         return out
-    if batch is None or (p == 0 and route.torch_attends_faster(query, key)):
+    if batch is None or (p == 0 and route.torch_attends_faster(query)):
+        if plain and p and not torch.compiler.is_dynamo_compiling() and internals.may_be_checkpointed():
+            recomputation.check_draw("torch", query.device)
         return F.scaled_dot_product_attention(*given, p, causal, scale=scale, enable_gqa=grouped)
 
     *outer, heads = batch or [1]

@@ -1,6 +1,7 @@
-"""An op's autograd Function. It keeps and returns what the registered op does, so a checkpoint may mix the two."""
+"""An op's autograd Function. It saves and returns what the registered op does, so a checkpoint may mix the two."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,54 +18,62 @@ def wanted(inputs: Any) -> tuple[str, ...]:
     return tuple(name for name, value in fields if any(t is not None and t.requires_grad for t in flat([value])))
 
 
-class Keeper:
-    """Saves what the op names for this call, and hands it to the op's backward."""
+def _picker(indices: Sequence[int]) -> Callable[[tuple], tuple]:
+    """As `itemgetter`, but the result is a tuple however many indices there are."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+class Saving:
+    """Which of a call's inputs and outputs its backward pass gets."""
 
     def __init__(self, op: Any, call: Call) -> None:
         fields, saves = (*op.Inputs._fields, *op.Outputs._fields), op.saves(call)
-        self.op, self.call, self.names = op, call, tuple(name for name in saves if name not in _EXACT)
-        self._exact = [(name, fields.index(name)) for name in saves if name in _EXACT]
-        self._saved = [fields.index(name) for name in self.names]
-        self.reach = max([fields.index(name) + 1 for name in call.wanted], default=0)  # the inputs that autograd needs
+        exact, hooked = [name for name in saves if name in _EXACT], [name for name in saves if name not in _EXACT]
+        self.op, self.call, self.names, self.hooked_count = op, call, (*exact, *hooked), len(hooked)
+        self.exact, self.hooked = (_picker([fields.index(name) for name in names]) for names in (exact, hooked))
+        # Autograd is given the inputs up to the last that needs a gradient.
+        self.tracked_count = max([fields.index(name) + 1 for name in call.wanted], default=0)
 
-    def keep(self, ctx: Any, inputs: tuple, outputs: tuple) -> None:
-        values = (*inputs, *outputs)
-        ctx.kept = (self.op, self.call, self.names, {name: values[index] for name, index in self._exact})
-        if self.op.results > 1:  # an unused result's gradient is None, not a tensor of zeros
-            ctx.set_materialize_grads(False)
-        if self._saved:
-            saved = [values[index] for index in self._saved]
-            ctx.save_for_backward(*flat(saved) if self.op.listed else saved)
+
+def forward(ctx: Any, *arguments: Any) -> Any:
+    """The last argument says what to run. The others are the inputs, for autograd to see."""
+    launch, saving, inputs, overwrite = arguments[-1]
+    if overwrite:
+        ctx.mark_dirty(inputs[0])
+    outputs = launch(inputs, overwrite)
+    op, values = saving.op, (*inputs, *outputs)
+    ctx.saving, ctx.exact = saving, saving.exact(values)
+    if saving.hooked_count:
+        ctx.save_for_backward(*flat(saving.hooked(values)) if op.listed else saving.hooked(values))
+    if op.results == 1:
+        return outputs[0]
+    ctx.set_materialize_grads(False)  # an unused result's gradient is None, not a tensor of zeros
+    return outputs[: op.results]
 
 
 @internals.uncompiled
-def gradients(ctx: Any, grads: Sequence[Tensor | None]) -> Any:
-    """The op's Inputs of gradients."""
-    op, call, names, exact = ctx.kept
-    if not names:
-        return op.backward(call, *grads, **exact)
-    saved = grouped(ctx.saved_tensors, len(names)) if op.listed else ctx.saved_tensors
-    return op.backward(call, *grads, **dict(zip(names, saved)), **exact)  # noqa: B905  # the keyword would double its cost
+def gradients(ctx: Any, *grads: Tensor | None) -> tuple:
+    """Those of the op's first inputs. The rest have none."""
+    saving, saved = ctx.saving, ctx.exact
+    if saving.hooked_count:
+        saved += grouped(ctx.saved_tensors, saving.hooked_count) if saving.op.listed else ctx.saved_tensors
+    found = saving.op.backward(saving.call, *grads, **dict(zip(saving.names, saved)))  # noqa: B905  # it would be slow
+    return *found[: saving.tracked_count], None  # for the last argument of `forward`
 
 
-def function(op: Any) -> Any:
+@internals.uncompiled
+def _listed_gradients(ctx: Any, *grads: Tensor | None) -> tuple:
+    return *flat(gradients(ctx, *grads)[:-1]), None
+
+
+def function(op: Any) -> Callable[..., Any]:
     """The `apply` of an old-style Function, which costs the least per call."""
-    results = op.results
-
-    def forward(ctx: Any, job: tuple, *_: Tensor | None) -> Any:
-        launcher, keeper, inputs, overwrite = job
-        if overwrite:
-            ctx.mark_dirty(inputs[0])
-        outputs = launcher(inputs, overwrite)
-        keeper.keep(ctx, inputs, outputs)
-        return outputs[0] if results == 1 else outputs[:results]
-
-    @internals.uncompiled
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
-        found = gradients(ctx, grads)
-        return None, *(flat(found) if op.listed else found[: len(ctx.needs_input_grad) - 1])
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(_listed_gradients if op.listed else gradients),
+    }
     kind = type(f"{op.name.title().replace('_', '')}Function", (torch.autograd.Function,), methods)
     # Function.apply adds only what torch.func needs, whose tensors never get here.
     return super(torch.autograd.Function, kind).apply  # type: ignore[misc, arg-type]

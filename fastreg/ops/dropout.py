@@ -1,5 +1,6 @@
 """Elementwise dropout and noise. Backward regenerates the random numbers from the seed, so no mask is stored."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastreg import torch_internals as internals
-from fastreg.ops import library, route
+from fastreg.ops import library, memo, route
 from fastreg.ops.call import SEED, Call, Spec
 from fastreg.ops.launcher import empty
 from fastreg.ops.op import Launch, Op
@@ -38,7 +40,7 @@ class Output(NamedTuple):
 
 
 def torch_noise(x: Tensor, kind: str, amount: float) -> Tensor:
-    """The same distribution from torch's own random numbers. TorchScript compiles it."""
+    """The same distribution from torch's own random numbers."""
     if kind == "dropout":
         return F.dropout(x, amount, True)
     if kind == "alpha_dropout":
@@ -74,12 +76,12 @@ class Perturb(Op):
     def saves(self, call: Call) -> Sequence[str]:
         return ("seed",)
 
-    def backward(self, call: Call, grad: Tensor, seed: Tensor) -> Noised:
+    def backward(self, call: Call, grad: Tensor, seed: Tensor) -> tuple[Tensor]:
         kind, amount, axes, _ = call.settings
         if kind == "gaussian_noise":
-            return Noised(grad)
+            return (grad,)
         linear = call.but(Noise(kind, amount, axes, True)) if kind == "alpha_dropout" else call
-        return Noised(self.run(linear, Noised(grad, seed)))
+        return (self.plan(linear, (grad, seed)).run((grad, seed)),)
 
 
 perturb_op = Perturb()
@@ -123,8 +125,22 @@ def applied(noise: Noise, x: Tensor, backend: str, like: Spec, seed: Tensor) -> 
     return x * factors + torch.full_like(factors, kept_shift).masked_fill(factors == 0, dropped_shift)
 
 
-def perturb(x: Tensor, kind: str, amount: float, inplace: bool = False, generator: Generator | None = None) -> Tensor:
-    """The caller has checked `amount`."""
-    if not inplace and generator is None and route.plainly_small_on_gpu(x):
-        return torch_noise(x, kind, amount)
-    return perturb_op(Noise(kind, amount), Noised(x), inplace, generator)
+@functools.lru_cache(maxsize=1024)
+def _call(kind: str, amount: float, axes: int, backend: str) -> Call:
+    return Call(Noise(kind, amount, axes), backend)
+
+
+def perturb(
+    x: Tensor,
+    kind: str,
+    amount: float,
+    inplace: bool = False,
+    generator: Generator | None = None,
+    op: Perturb = perturb_op,
+    axes: int = 0,
+) -> Tensor:
+    """The caller has checked `amount`. `op` and `axes` are for masks that elements share."""
+    if generator is not None or is_dynamo_compiling():
+        return op(Noise(kind, amount, axes), Noised(x), inplace, generator)
+    bind, call = op.bind_in_place if inplace else op.bind, _call(kind, amount, axes, route.requested)
+    return memo.find(bind, call, (x, None)).run((x, None))

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastreg import torch_internals as internals
 from fastreg.ops import route
 from fastreg.ops.call import Call, Spec, flat
-from fastreg.ops.layout import is_dense, same_order, strides_for
-from fastreg.ops.memo import extent
+from fastreg.ops.layout import extent, is_dense, same_order, strides_for
 
 
 def _named(inputs: Any) -> Iterator[tuple[str, Tensor | None]]:
@@ -34,7 +34,7 @@ def mismatch(op: Any, call: Call, inputs: Any, seeded: bool = True) -> str | Non
         return reason
     device = flat(inputs)[0].device
     specs = flat(op.expects(call, inputs))
-    for (name, tensor), spec in zip(_named(inputs), specs, strict=not op.checks_list):
+    for (name, tensor), spec in zip(_named(inputs), specs, strict=True):
         if name == "seed" and not seeded:
             continue
         if tensor is None or spec is None:
@@ -82,7 +82,7 @@ class Launcher:
         updated, protected = op.updates(call), not torch.is_inference_mode_enabled()
         self._copies = [  # where a kernel may not write, `copy_` refuses what torch refuses
             (index, allocator(like), name in updated)
-            for index, ((name, tensor), like) in enumerate(zip(_named(inputs), examples, strict=not op.checks_list))
+            for index, ((name, tensor), like) in enumerate(zip(_named(inputs), examples, strict=True))
             if tensor is not None and like is not None
             if not same_order(like.shape, like.stride(), tensor.stride())
             or (name in updated and protected and tensor.is_inference())
@@ -92,9 +92,11 @@ class Launcher:
         idle = bool(results) and results[0] is not None and results[0].numel() == 0
         self._launch = (lambda *_: None) if idle else op.prepare(call, op.named(examples), op.Outputs(*results))
 
-    def __call__(self, inputs: Any, overwrite: bool = False) -> Any:
+    @internals.uncompiled
+    def run(self, inputs: Any, overwrite: bool = False) -> Any:
         """The op's Outputs. With `overwrite`, the first of them is the first input."""
         op, copies = self._op, self._copies
+        inputs = tuple.__new__(op.Inputs, inputs)
         if copies:
             given, tensors = flat(inputs), list(flat(inputs))
             for index, allocate, updated in copies:

@@ -1,6 +1,7 @@
 """Memory layouts: kernels work on dense tensors, laid out as torch would lay out the result."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,12 @@ from fastreg.torch_internals import transforms_are_active
 from fastreg_kernels.masking import Sharing
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def extent(tensor: Tensor) -> int:
+    """How many elements of its storage lie between the tensor's first and its last."""
+    shape, strides = tensor.shape, tensor.stride()
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides) if all(shape) else -int(tensor.storage_offset())
 
 
 def memory_format(x: Tensor) -> torch.memory_format:

@@ -13,7 +13,7 @@ from fastreg import torch_internals as internals
 from fastreg.ops import autograd, inductor, route
 from fastreg.ops.call import Call, arguments, flat, parameters
 from fastreg.ops.launcher import Launcher, empty
-from fastreg.ops.memo import remembered
+from fastreg.ops.memo import BoundCall, find
 
 # Compilers' disk caches know a composite op by its name and arguments alone, so this is one of them.
 BUILD = f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))):x}"
@@ -48,14 +48,22 @@ def composite(name: str, parameters: str, returns: str, body: Callable[..., Any]
     return getattr(torch.ops.fastreg, name).default
 
 
+def _number(symbol: torch.SymFloat) -> float:
+    """A compiler that traces through the op needs a constant, and so a guard. Dynamo only asks for the shapes."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return internals.symbol_value(symbol) if get_proxy_mode() is None else float(symbol)
+
+
 def register_whole(op: Any, inplace: bool) -> Any:
     first = op.Inputs._fields[0]
     returns = f"Tensor({first}!)" if inplace else _returns(op.results, "Tensor" if op.results == 1 else "Tensor?")
-    schema = _parameters(op, [*op.mutable, *[first] * inplace])
+    # Torch guards on the value of a `float`, so a new rate would compile anew.
+    schema = _parameters(op, [*op.mutable, *[first] * inplace]).replace(" float ", " Scalar ")
 
     def body(*args: Any) -> Any:
-        call, t = op.parse(args)
-        plain = [x.as_subclass(Tensor) if x is not None and route.is_veneered(x) else x for x in flat(t)]
+        call, t = op.parse([_number(value) if type(value) is torch.SymFloat else value for value in args])
+        plain = [x.as_subclass(Tensor) if x is not None and route.is_thin_subclass(x) else x for x in flat(t)]
         result = op.run(call, op.named(plain), inplace)
         return t[0] if inplace else result
 
@@ -76,14 +84,14 @@ def register(op: Any) -> Any:
         updated = [name for name in copied if name in op.updates(call) and getattr(t, name) is not None]
         return t._replace(**{name: getattr(t, name).clone() for name in updated}) if updated else t
 
-    def prepare(call: Call, t: Any) -> Launcher:
-        return Launcher(op, inductor.followed(op, call, t), t)
+    def bind(call: Call, t: Any) -> BoundCall:
+        return BoundCall(call.backend, None, Launcher(op, inductor.followed(op, call, t), t).run)
 
     def body(*args: Any) -> Any:
         call, t = op.parse(args)
-        launcher = remembered(prepare, call, t)
+        launch = find(bind, call, t).run
         t = with_copies(call, t)
-        return packed(call, t, launcher(t))
+        return packed(call, t, launch(t))
 
     def fake(*args: Any) -> Any:
         call, t = op.parse(args)
@@ -98,11 +106,12 @@ def register(op: Any) -> Any:
         outputs = [None if spec is None else value for spec, value in zip(op.outputs(call, t), found, strict=False)]
         ctx.present = [value is not None for value in outputs[: op.results]]
         ctx.mark_non_differentiable(*found[op.results :])
-        autograd.Keeper(op, call._replace(wanted=autograd.wanted(t))).keep(ctx, t, tuple(outputs))
+        saving = autograd.Saving(op, call._replace(wanted=autograd.wanted(t)))
+        autograd.forward(ctx, (lambda *_: outputs, saving, t, False))  # it has run, and only has to be saved
 
     def differentiate(ctx: Any, *grads: Tensor) -> tuple:
         grads = [grad if present else None for grad, present in zip(grads, ctx.present, strict=False)]  # type: ignore[assignment]
-        found = autograd.gradients(ctx, grads)
+        found = autograd.gradients(ctx, *grads)
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     # A table that outlives the call is more than the memory pool of Inductor's CUDA graphs allows.

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from fastreg import torch_internals as internals
-from fastreg.ops import route
+from fastreg.ops import recomputation, route
 from fastreg.ops.call import SEED, Call, Spec
 from fastreg.ops.draws import plain_seed
-from fastreg.ops.dropout import Noise, Noised, Output, Perturb, applied, drawn, perturb_op
+from fastreg.ops.dropout import Noise, Noised, Output, Perturb, applied, drawn, perturb, perturb_op
 from fastreg.ops.launcher import Launcher, empty
 from fastreg.ops.layout import sharing, strides_for
 from fastreg.ops.op import Launch, Op
@@ -63,14 +63,12 @@ class DropFeatures(Perturb):
     def prepare_reference(self, call: Call, t: Noised) -> Callable[[Noised], Tensor]:
         """Up to some megabytes this is the usual route, so its draw is prepared too."""
         (kind, p, axes, _), device = call.settings, t.x.device
-        if kind != "dropout" or call.backend != "numba" or t.seed is not None or route.intercepted():
+        if call.backend != "numba" or t.seed is not None or route.intercepted() or not self.preferred(call, t):
             return super().prepare_reference(call, t)
-        if math.prod(shape := _decisions(t.x, axes)) > route.FEW_DECISIONS:
-            return super().prepare_reference(call, t)
-        ones = torch.ones(shape, dtype=t.x.dtype, device=device)
+        ones = torch.ones(shape := _decisions(t.x, axes), dtype=t.x.dtype, device=device)
         example = Noised(ones, empty(SEED, device))
-        draw = Launcher(perturb_op, Call(Noise(kind, p), call.backend, shape, ones.stride()), example)
-        return internals.uncompiled(lambda t: t.x * draw(Noised(ones, plain_seed(device))).y)
+        draw = Launcher(perturb_op, Call(Noise(kind, p), call.backend, shape, ones.stride()), example).run
+        return internals.uncompiled(lambda t: t[0] * draw((ones, plain_seed(device))).y)
 
     def reference(self, call: Call, t: Noised) -> Tensor:
         x, (kind, p, axes, _) = t.x, call.settings
@@ -91,13 +89,15 @@ def drop_features(
     x: Tensor, axes: int, kind: str, p: float, inplace: bool = False, generator: Generator | None = None
 ) -> Tensor:
     """Dropout or alpha dropout with a decision for each index into x's first one or two axes."""
-    return features_op(Noise(kind, p, axes), Noised(x), inplace, generator)
+    return perturb(x, kind, p, inplace, generator, features_op, axes)
 
 
 def path_factors(x: Tensor, p: float) -> Tensor:
     """What `drop_features(x, 1, "dropout", p)` would multiply each sample by, in at least float32."""
     noise, ones = Noise("dropout", p, 1), x.new_ones(x.shape[:1], dtype=torch.promote_types(x.dtype, torch.float32))
     backend = features_op.plan(Call(noise, route.requested), Noised(x)).backend
+    if internals.may_be_checkpointed():
+        recomputation.check_draw(backend, x.device)
     return features_op.reference(Call(noise, backend), Noised(ones))
 
 
@@ -133,7 +133,7 @@ def _rescaled(x: Tensor, kept: Tensor) -> Tensor:
 
 
 def torch_blocks(x: Tensor, p: float, block: int) -> Tensor:
-    """DropBlock from torch's own random numbers, with squares that fit. TorchScript and FX take this too."""
+    """DropBlock from torch's own random numbers, with squares that fit. FX takes this too."""
     height, width = x.size(2), x.size(3)
     places = [x.size(0), x.size(1), height - block + 1, width - block + 1]
     corners = torch.rand(places, dtype=torch.float32, device=x.device) < _corner_rate(p, height, width, block)

@@ -1,89 +1,85 @@
-"""Remembers what was decided about a call, so that the next one like it skips the checks and the planning."""
+"""Keeps bound calls, so that the next call like an earlier one skips the routing, the checks and the preparation.
+
+They are found by an op's settings, and not kept on a layer. So no edit of a layer can leave a stale one, functions and
+compiled graphs have them too, and pickles and copies of a model carry none.
+"""
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastreg import torch_internals as internals
 from fastreg.ops import route
-from fastreg.ops.call import flat
-
-Decision = TypeVar("Decision")
-Guard = Callable[[Sequence[Any]], bool]
+from fastreg.ops.call import Call, flat
+from fastreg.ops.layout import extent
+from fastreg.ops.watching import watchers
 
 _KEYS, _VARIANTS = 2048, 32  # bounds for programs whose shapes or rates never repeat
-_SEEN: tuple[Guard, Any] = (lambda tensors: False, None)
-
-unrepeatable: set[Callable[..., Any]] = set()  # those that decide about lists whose shapes never come again
 
 
-def extent(tensor: Tensor) -> int:
-    """How many elements of its storage lie between the tensor's first and its last."""
-    shape, strides = tensor.shape, tensor.stride()
-    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides) if all(shape) else -int(tensor.storage_offset())
+class BoundCall(NamedTuple):
+    """All that was decided about a call. It serves any tensors like the ones that it was bound to, and keeps none."""
+
+    backend: str  # whose random numbers
+    reason: str | None  # why torch does the arithmetic, if it does
+    run: Callable[[Any], Any]  # from the op's Inputs, or a plain tuple of them, to the result
 
 
-def _alike(*tensors: Tensor) -> Callable[..., bool]:
-    if len({id(tensor) for tensor in tensors}) == len(tensors):
-        return internals.alike(*tensors)
-    guards = [internals.alike(tensor) for tensor in tensors]
-    return lambda *others: all(guard(other) for guard, other in zip(guards, others, strict=True))
+class _Guard(NamedTuple):
+    """What makes other tensors like those of a bound call."""
+
+    types: list[type]  # of each input, so that the same ones are None
+    present: Callable[[Sequence[Any]], Sequence[Tensor]]  # picks those that are not
+    alike: Callable[..., bool]
+    extents: list[tuple[int, int]]  # in elements, with an element's size. A freed shard keeps its shape
 
 
-def _guard(tensors: Sequence[Tensor | None]) -> Guard:
-    """Tests for tensors like these, with the same Nones and with all their memory: a freed shard keeps its shape."""
-    present = [index for index, tensor in enumerate(tensors) if tensor is not None]
-    absent = [index for index, tensor in enumerate(tensors) if tensor is None]
-    pick = operator.itemgetter(*present) if len(present) > 1 else operator.itemgetter(slice(1))
-    alike, sizes = _alike(*pick(tensors)), [(extent(tensor), tensor.itemsize) for tensor in pick(tensors)]
+def _guard(inputs: Sequence[Any]) -> _Guard:
+    indices = [index for index, tensor in enumerate(inputs) if tensor is not None]
+    present: Any = operator.itemgetter(*indices) if len(indices) > 1 else operator.itemgetter(slice(1))
+    extents = [(extent(tensor), tensor.itemsize) for tensor in present(inputs)]
+    return _Guard(list(map(type, inputs)), present, internals.alike(present(inputs)), extents)
 
-    def guard(others: Sequence[Any]) -> bool:
-        for index in absent:
-            if others[index] is not None:
-                return False
-        others = pick(others)
-        if not alike(*others):
-            return False
-        for tensor, (elements, itemsize) in zip(others, sizes):  # noqa: B905, SIM110  # either would double the cost
-            if (tensor.storage_offset() + elements) * itemsize > tensor.untyped_storage().nbytes():
-                return False
-        return True
 
-    return guard
+_SEEN_ONCE: Any = ([], None, None, None), None  # an entry that fits no call
 
 
 @functools.lru_cache(maxsize=_KEYS)
-def _variants(*key: Any) -> list[tuple[Guard, Any]]:
+def _variants(*key: Any) -> list[tuple[_Guard, BoundCall]]:
     return []
 
 
 forget = _variants.cache_clear  # for tests that replace a part of what decides
 
 
-def remembered(decide: Callable[[Any, Any], Decision], call: Any, inputs: Sequence[Any]) -> Decision:
-    """`decide(call, inputs)`, which may depend on neither the tensors' values nor their addresses, and may not keep
-    them. The first tensor is never None."""
-    if internals.torch_is_watched():
-        return decide(call, inputs)
-    tensors = inputs
-    if type(inputs[-1]) is list:
-        if decide in unrepeatable:
-            return decide(call, inputs)
-        tensors = flat(inputs)
+@internals.uncompiled
+def find(bind: Callable[[Call, Any], BoundCall], call: Call, inputs: Sequence[Any], watched: bool = True) -> BoundCall:
+    """`bind(call, inputs)`, which may depend on neither the tensors' values nor their addresses. The first tensor is
+    never None. Every eager call of an op comes through here, so a warm one enters no other Python frame."""
+    if watchers and watched and (watcher := watchers.get(threading.get_ident())):
+        return watcher.bind(lambda call: find(bind, call, inputs, False), call, inputs)
+    if tuple(map(operator.call, internals.WATCH_QUERIES)) != internals.UNWATCHED and internals.torch_is_watched():
+        return bind(call, inputs)
+    tensors = flat(inputs) if type(inputs[-1]) is list else inputs
     try:
-        variants = _variants(decide, call, torch.is_grad_enabled(), tensors[0].shape, len(tensors))
+        variants = _variants(bind, call, torch.is_grad_enabled(), tensors[0].shape, len(tensors))
     except (AttributeError, RuntimeError, TypeError):  # not a tensor, a nested one, or of a symbolic size
-        return decide(call, inputs)
-    for guard, decision in variants:
-        if guard(tensors):
-            return decision
-    decision = decide(call, inputs)
-    if not variants:  # a shape may never come again, so it is remembered from its second call
-        variants.append(_SEEN)
-    elif not route.unreadable([t for t in tensors if t is not None]) and (guard := _guard(tensors))(tensors):
-        variants[:] = [(guard, decision), *variants[: _VARIANTS - 1]]
-    return decision
+        return bind(call, inputs)
+    given = list(map(type, tensors))
+    for (types, present, alike, extents), bound in variants:
+        if given == types and alike(*(found := present(tensors))):
+            for tensor, (elements, itemsize) in zip(found, extents):  # noqa: B905  # the keyword doubles zip's cost
+                if (tensor.storage_offset() + elements) * itemsize > tensor.untyped_storage().nbytes():
+                    return bind(call, inputs)  # which refuses
+            return bound
+    bound = bind(call, inputs)
+    if not variants:  # a shape may never come again, so it is kept from its second call
+        variants.append(_SEEN_ONCE)
+    elif not route.unreadable([tensor for tensor in tensors if tensor is not None]):
+        variants[:] = [(_guard(tensors), bound), *variants[: _VARIANTS - 1]]
+    return bound

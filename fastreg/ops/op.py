@@ -1,5 +1,5 @@
 """An op is declared once, as a subclass of `Op`. Its autograd Function, its registered ops, its checks and its
-remembered plan all follow from that.
+bound calls all follow from that.
 
 Eagerly a kernel runs in the Function, or bare if no gradient is needed. Under a dispatch mode it runs in the registered
 op, which saves the same tensors. Dynamo records the whole call as one composite op, and compilers trace through that
@@ -9,30 +9,22 @@ under their own dispatch modes.
 import functools
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastreg import torch_internals as internals
-from fastreg.ops import autograd, library, route
-from fastreg.ops.call import Call, arguments, flat, from_arguments, grouped
+from fastreg.ops import autograd, library, memo, recomputation, route
+from fastreg.ops.call import SEED, Call, arguments, flat, from_arguments, grouped
 from fastreg.ops.draws import draw_seed, plain_seed, seed_from
-from fastreg.ops.launcher import Launcher, check_memory, mismatch
+from fastreg.ops.launcher import Launcher, check_memory, empty, mismatch
 from fastreg.ops.layout import dense_strides
-from fastreg.ops.memo import remembered, unrepeatable
+from fastreg.ops.memo import BoundCall
 from fastreg.ops.route import Route
 
 Launch = Callable[[Any, Any], Any]  # takes an op's Inputs and Outputs
-
-
-class Plan(NamedTuple):
-    """What runs a call on tensors like the ones that it was made for."""
-
-    backend: str
-    reason: str | None  # why torch does the arithmetic, if it does
-    run: Callable[[Any], Any]  # from the Inputs to the result
 
 
 class Op:
@@ -50,7 +42,6 @@ class Op:
     mutable: Sequence[str] = ()  # the inputs that a call may update
     overwrites = False  # whether the first output may take the first input's memory
     leaders: Sequence[str] = ()  # the inputs whose layout the kernel can follow under Inductor; the first given leads
-    checks_list = False  # for a list whose shapes never repeat: `obstacle` checks it, in place of Specs and the memo
     uploads = False  # whether a launch keeps a table on the device
 
     def strides(self, settings: Any, x: Tensor) -> tuple[int, ...]:
@@ -85,13 +76,18 @@ class Op:
         raise NotImplementedError(f"fastreg::{self.name} takes plain tensors only")
 
     def prepare_reference(self, call: Call, t: Any) -> Callable[[Any], Any]:
-        return lambda t: self.reference(call, t)
+        """`reference` as a function of the inputs, which may be a plain tuple."""
+        return lambda t: self.reference(call, self.Inputs(*t))
+
+    def draws(self, settings: Any) -> bool:
+        """Whether an op whose last input is `seed` uses it with these settings."""
+        return True
 
     def saves(self, call: Call) -> Sequence[str]:
         """The inputs and outputs that `backward` gets by name. A list comes last."""
         return ()
 
-    # (call, *the results' gradients, **saved) -> Inputs of gradients. Without it, autograd goes through `reference`.
+    # (call, *the results' gradients, **saved) -> the first inputs' gradients. Without it, `reference` is derived.
     backward: Any = None
 
     def breaks_graph(self, settings: Any) -> bool:
@@ -106,26 +102,26 @@ class Op:
         self.registered = library.register(self)
         self.composite = library.register_whole(self, False)
         self.composite_in_place: Any = library.register_whole(self, True) if self.overwrites else None
-        self._deciders = (self._decide, functools.partial(self._decide, inplace=True))
-        unrepeatable.update(self._deciders if self.checks_list else ())
+        self.bind_in_place = functools.partial(self.bind, inplace=True)
 
     def __call__(self, settings: Any, t: Any, inplace: bool = False, generator: Generator | None = None) -> Any:
         call = Call(settings, route.requested)
-        return self.run(call, t, inplace) if generator is None else run_from(generator, self, call, t, inplace)
+        if generator is not None:
+            return run_from(generator, self, call, t, inplace)
+        return self.plan(call, t, inplace).run(t)
 
     def run(self, call: Call, t: Any, inplace: bool = False) -> Any:
-        if is_dynamo_compiling():
-            return self.plan(call, t, inplace).run(t)
-        return _recall(self._deciders[inplace], call, t).run(t)
+        return self.plan(call, t, inplace).run(t)
 
-    def plan(self, call: Call, t: Any, inplace: bool = False) -> Plan:
+    def plan(self, call: Call, t: Any, inplace: bool = False) -> BoundCall:
+        """Outside Dynamo this is just `memo.find`, which the commonest layers call themselves."""
         if not is_dynamo_compiling():
-            return _recall(self._deciders[inplace], call, t)
+            return memo.find(self.bind_in_place if inplace else self.bind, call, t)
         if internals.exporting():
-            return self._in_torch(Call(call.settings, "torch"), t, "the model is being exported", inplace)
+            return self._in_torch(Call(call.settings, "torch"), self.Inputs(*t), "the model is being exported", inplace)
         # A compiled graph would hand a subclass to the registered op, which torch then refuses to dispatch.
-        if self.breaks_graph(call.settings) or any(x is not None and route.is_veneered(x) for x in flat(t)):
-            return Plan(call.backend, None, lambda t: _run_outside_graph(self, call, t, inplace))
+        if self.breaks_graph(call.settings) or any(x is not None and route.is_thin_subclass(x) for x in flat(t)):
+            return BoundCall(call.backend, None, lambda t: _run_outside_graph(self, call, t, inplace))
         return self._as_one_op(call, inplace)
 
     def seed(self, t: Any) -> Tensor:
@@ -140,7 +136,9 @@ class Op:
         count = len(self.Inputs._fields)
         return from_arguments(self.Settings, iter(args[count:])), self.Inputs(*args[:count])
 
-    def _decide(self, call: Call, t: Any, inplace: bool = False) -> Plan:
+    def bind(self, call: Call, t: Any, inplace: bool = False) -> BoundCall:
+        """Route the call, check its tensors and prepare what runs it."""
+        t = self.Inputs(*t)
         tensors = [tensor for tensor in flat(t) if tensor is not None]
         if strays := [type(tensor).__name__ for tensor in tensors if not isinstance(tensor, Tensor)]:
             raise TypeError(f"expected a tensor, but got {strays[0]}")
@@ -149,7 +147,7 @@ class Op:
         backend, reason = Route(asked) if routed else route.for_tensors(asked, tensors, self.dtypes)
         if reason:
             call = Call(call.settings, backend)
-        elif any(map(route.is_veneered, tensors)):  # in a checkpoint's recomputation they may well be plain
+        elif any(map(route.is_thin_subclass, tensors)):  # in a checkpoint's recomputation they may well be plain
             return self._as_one_op(call, inplace)._replace(backend=backend)
         else:
             shape, strides = call[2:4] if routed else (tuple(x.shape), self.strides(call.settings, x))
@@ -163,21 +161,31 @@ class Op:
             if asked == "auto" and (preferred := self.preferred(call, t)):
                 call, reason = call._replace(backend=preferred.backend), reason or preferred.reason
         if not reason:
-            return Plan(backend, None, self._on_kernel(call, t, tracked, inplace))
+            return BoundCall(backend, None, self._on_kernel(call, t, tracked, inplace))
         if asked in route.KERNEL_BACKENDS and not routed and (x.is_nested or route.certainly(x.numel() != 0)):
-            return Plan("torch", reason, functools.partial(self._refuse, asked, reason, call.settings))
+            return BoundCall("torch", reason, functools.partial(self._refuse, asked, reason, call.settings))
         return self._in_torch(call, t, reason, inplace)
 
-    def _as_one_op(self, call: Call, inplace: bool) -> Plan:
+    def _as_one_op(self, call: Call, inplace: bool) -> BoundCall:
         composite = self.composite_in_place if inplace else self.composite
-        return Plan(call.backend, None, lambda t: composite(*t, *arguments(call), library.BUILD))
+        return BoundCall(call.backend, None, lambda t: composite(*t, *arguments(call), library.BUILD))
 
-    def _in_torch(self, call: Call, t: Any, reason: str, inplace: bool) -> Plan:
-        run = self.prepare_reference(call, t)
-        return Plan(call.backend, reason, (lambda t: t[0].copy_(run(t))) if inplace else run)
+    def _in_torch(self, call: Call, t: Any, reason: str, inplace: bool) -> BoundCall:
+        reference, draws = self.prepare_reference(call, t), self._draws_anew(call, t)
+
+        def run(t: Any) -> Any:
+            if draws and not is_dynamo_compiling() and internals.may_be_checkpointed():
+                recomputation.check_draw(call.backend, t[0].device)
+            return t[0].copy_(reference(t)) if inplace else reference(t)
+
+        return BoundCall(call.backend, reason, run if draws or inplace else reference)
+
+    def _draws_anew(self, call: Call, t: Any) -> bool:
+        return t._fields[-1] == "seed" and t.seed is None and self.draws(call.settings)
 
     def _refuse(self, asked: str, reason: str, settings: Any, t: Any) -> None:
         """Raise what torch raises for this call, or else BackendError, and change nothing."""
+        t = self.Inputs(*t)
         if not self.breaks_graph(settings):
             copies = {name: internals.tree_map_only(Tensor, Tensor.clone, getattr(t, name)) for name in self.mutable}
             with torch.random.fork_rng([]):
@@ -185,25 +193,32 @@ class Op:
         raise route.BackendError(f"the {asked} backend cannot run this call: {reason}")
 
     def _on_kernel(self, call: Call, t: Any, tracked: bool, inplace: bool) -> Callable[[Any], Any]:
-        device, make, apply, results = flat(t)[0].device, tuple.__new__, self._apply, self.results
-        draws = t._fields[-1] == "seed" and t.seed is None and self.expects(call, t)[-1] is not None
-        launcher, keeper, draw, may_overwrite = None, None, draw_seed, False
-        if not internals.modes_are_active():
-            seeded = t._replace(seed=torch.empty(1, dtype=torch.int64, device=device)) if draws else t
-            launcher, keeper, draw = Launcher(self, call, seeded), autograd.Keeper(self, call), plain_seed
-            may_overwrite = inplace and not launcher.copies_first
+        device, draws = flat(t)[0].device, self._draws_anew(call, t)
+        if internals.modes_are_active():
+
+            def run_registered(t: Any) -> Any:
+                y = library.run(self, call, self.Inputs(*t[:-1], draw_seed(device) if draws else t[-1]))
+                return t[0].copy_(y) if inplace else y
+
+            return run_registered
+
+        launcher = Launcher(self, call, t._replace(seed=empty(SEED, device)) if draws else t)
+        if not (tracked or draws or inplace) and self.results == len(self.Outputs._fields) > 1:
+            return launcher.run  # as for most backward passes
+        launch, saving, apply, results = launcher.run, autograd.Saving(self, call), self._apply, self.results
+        may_overwrite = inplace and not launcher.copies_first
 
         @internals.uncompiled
         def run(t: Any) -> Any:
             if draws:
-                t = make(self.Inputs, (*t[:-1], draw(device)))
+                if internals.may_be_checkpointed():
+                    recomputation.check_draw(call.backend, device)
+                t = *t[:-1], plain_seed(device)
             overwrite = may_overwrite and _is_writable(t[0], tracked)
-            if launcher is None or keeper is None:
-                y = library.run(self, call, t)
-            elif tracked:
-                y = apply((launcher, keeper, t, overwrite), *(flat(t) if self.listed else t[: keeper.reach]))
+            if tracked:
+                y = apply(*flat(t) if self.listed else t[: saving.tracked_count], (launch, saving, t, overwrite))
             else:
-                outputs = launcher(t, overwrite)
+                outputs = launch(t, overwrite)
                 y = outputs[0] if results == 1 else outputs[:results] or None
                 if overwrite:
                     torch.autograd.graph.increment_version(t[0])
@@ -240,5 +255,4 @@ def run_from(generator: Generator, op: Op, call: Call, t: Any, inplace: bool = F
     return x.copy_(y) if inplace else y
 
 
-_recall = internals.uncompiled(remembered)
 _run_outside_graph = internals.outside_graph(Op.run)

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastreg import torch_internals as internals
-from fastreg.ops.layout import dense_strides, memory_format, sharing
+from fastreg.ops.layout import memory_format
 from fastreg_kernels.chain import Chain
 from fastreg_kernels.depthwise import Depthwise
 
@@ -31,20 +31,14 @@ BACKENDS = ("auto", "numba", "triton", "torch")
 KERNEL_BACKENDS = ("numba", "triton")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-# From this size on, torch's ops keep an H100 busy for longer than the host takes over a kernel's step: see docs/gpu.md.
-GPU_BYTES = 64 * 10**6
-_GPU_MASK_BYTES = 90 * 10**6  # of a shared mask, which takes more launches and saves no pass
-_SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication is as fast, and needs no Python in backward
-_BFLOAT16_MASK_BYTES = 2 << 20  # the same where torch's arithmetic is slow
-_COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs some 50 µs a call
-_LONE_NORM_BYTES = 6 << 20  # below it torch's own norm runs in cache, and a kernel saves less than its Python costs
-_NARROW_NORM, _WIDE_NORM = 32, 1 << 18  # values to a mean. Torch pays for each mean, and gives it to one thread
-_NARROW_ROW = 16  # elements: the CPU kernel would piece each vector's decisions together from several rows
-_FEW_CHANNELS = 16  # below it the depthwise kernel moves single elements
-_SMALL_PLANE, _SMALL_LONE_PLANE = 64, 256  # elements, of a GroupNorm among other steps and alone
-_SMALL_POOLED_PLANE = 36  # elements. The kernel evaluates all nine taps of a window, inside the map or not
-FEW_DECISIONS = 16384
-_FEW_QUERIES, _FEW_SCORES = 16, 1 << 16  # a vector of attention's kernel holds 16 queries
+# A step on a kernel costs the host about 60 µs, launches included, in which an H100 moves this much: see docs/gpu.md.
+HOST_BYTES = 180 * 10**6
+_SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication is faster, as it needs no Python in backward
+_FEW_DECISIONS = 16384  # in a shared mask. More would be a second tensor for torch to read, and to keep
+_SMALL_PLANE = 64  # elements of one channel's map, in a GroupNorm
+_FEW_CHANNELS = 16  # in channels last, the depthwise kernel moves single elements below it
+_COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs tens of microseconds a call
+_FEW_QUERIES = 16  # a vector of attention's kernel holds this many
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -60,7 +54,9 @@ class Route(NamedTuple):
     reason: str | None = None  # why torch does the arithmetic, if it does
 
 
-_TORCHS_NORM = Route("numba", "with no step beside it, torch's norm is as fast at this size")
+def _torch_computes(reason: str) -> Route:
+    """On a CPU. The kernel still draws any random numbers."""
+    return Route("numba", reason)
 
 
 def _checked(name: str, source: str) -> str:
@@ -72,7 +68,6 @@ def _checked(name: str, source: str) -> str:
 requested = _checked(os.environ.get("FASTREG_BACKEND") or "auto", "FASTREG_BACKEND")
 _open_blocks = {object(): requested}  # in the order in which they were entered
 _lock = threading.Lock()
-plans_are_watched = False  # by `explain` or `compare`, which have to see every call
 
 
 @contextmanager
@@ -114,7 +109,7 @@ def is_traced(tensor: Tensor) -> bool:
 
 def captured() -> bool:
     """Whether the model is being exported or traced into a program that has to run without fastreg."""
-    return internals.exporting() or torch.jit.is_tracing()
+    return internals.exporting() or internals.is_tracing()
 
 
 def intercepted() -> bool:
@@ -189,7 +184,7 @@ def has_attention_kernel(query: Tensor) -> bool:
 # Who does the arithmetic
 
 
-def is_veneered(tensor: Tensor) -> bool:
+def is_thin_subclass(tensor: Tensor) -> bool:
     """Whether it is a plain tensor under a subclass that acts only through `__torch_function__`."""
     return type(tensor) not in _PLAIN_TYPES and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
@@ -219,90 +214,63 @@ def unreadable(tensors: Sequence[Tensor]) -> str | None:
 # Where "auto" finds torch faster than a kernel that could run
 
 
-def _small_on_gpu(x: Tensor, limit: int = GPU_BYTES) -> Route | None:
-    if x.is_cuda and certainly(x.numel() * x.element_size() < limit):
-        return Route("torch", f"the input is under {limit // 10**6} MB, where a GPU waits for launches")
+def torchs_passes(chain: Chain) -> float:
+    """How many times torch's own ops read or write a tensor of the input's size, forward and backward."""
+    activations = bool(chain.pre) + bool(chain.post)
+    return 8 * bool(chain.norm) + 5 * activations + 3 * chain.residual + 4 * (chain.drop_path + bool(chain.window))
+
+
+def _small_on_gpu(x: Tensor, passes: float) -> Route | None:
+    """A kernel cannot slow a step once torch's ops would keep the GPU busy for longer than the kernel keeps the host.
+    A CUDA graph costs the host nothing."""
+    limit = HOST_BYTES / max(passes, 1)
+    if not x.is_cuda or (is_traced(x) and internals.inductor_captures_cuda_graphs()):
+        return None
+    if certainly(x.numel() * x.element_size() < int(limit)):
+        return Route("torch", f"the input is under {limit / 10**6:.0f} MB, where a GPU waits for launches")
     return None
 
 
-def may_skip_planning(x: Any) -> bool:
-    """Whether a layer may ask a rule about x by itself. Planning would cost a tenth of a small step in torch."""
-    if intercepted() or plans_are_watched or requested != "auto":
-        return False
-    return type(x) is Tensor and x.layout == torch.strided and not x.is_nested
-
-
-def plainly_small_on_gpu(x: Any) -> bool:
-    """Whether the rules below are sure to hand x to torch."""
-    return type(x) is Tensor and x.is_cuda and may_skip_planning(x) and x.nbytes < GPU_BYTES
-
-
-def for_lone_norm(x: Tensor, width: int) -> Route | None:
-    """A LayerNorm or GroupNorm with no other step, and `width` values to each mean."""
-    usual = x.is_cpu and x.dtype in (torch.float32, torch.float64) and not is_traced(x)
-    return _TORCHS_NORM if usual and x.nbytes < _LONE_NORM_BYTES and _NARROW_NORM <= width < _WIDE_NORM else None
-
-
-def for_lone_group_norm(x: Tensor, groups: int) -> Route | None:
-    """Torch's code for channels last loses the variance at a large mean."""
-    if is_traced(x) or len(strides := x.stride()) < 2 or (len(strides) > 3 and strides[1] <= strides[-1]):
-        return None
-    return for_lone_norm(x, x.numel() // (x.size(0) * groups or 1))
-
-
 def for_noise(x: Tensor) -> Route | None:
-    return _small_on_gpu(x)
+    return _small_on_gpu(x, passes=4.5)
 
 
 def for_shared_mask(x: Tensor, axes: int, kind: str) -> Route | None:
     if not x.is_cpu:
-        return _small_on_gpu(x, _GPU_MASK_BYTES)
-    if kind != "dropout" or not certainly(math.prod(x.shape[:axes]) <= FEW_DECISIONS):
-        return None
-    limit = _BFLOAT16_MASK_BYTES if x.dtype == torch.bfloat16 else _SHARED_MASK_BYTES
-    if certainly(x.numel() * x.element_size() < limit):
-        return Route("numba", "torch multiplies as fast")
-    if x.stride() != dense_strides(x):
-        return Route("numba", "the kernel would first copy the input")
-    shared = sharing(x.shape, x.stride(), axes)
-    return Route("numba", "its rows are narrow") if shared is None or 1 < shared.inner < _NARROW_ROW else None
+        return _small_on_gpu(x, passes=4)
+    few = kind == "dropout" and certainly(math.prod(x.shape[:axes]) <= _FEW_DECISIONS)
+    small = x.element_size() >= 4 and certainly(x.numel() * x.element_size() < _SHARED_MASK_BYTES)
+    return _torch_computes("torch multiplies as fast") if few and small else None
 
 
 def for_depthwise(x: Tensor, depthwise: Depthwise, channels_last: bool) -> Route | None:
-    norms = depthwise.head_norm, depthwise.tail_norm
-    if "batch" in norms or x.dtype != torch.float32 or x.dim() != 4:
-        return None
-    if certainly(x.shape[1] < _FEW_CHANNELS):
-        return Route("numba", "with few channels and no batch statistics, torch's convolution is as fast")
-    if channels_last and depthwise.size == 3 and depthwise.stride == 2 and not any(norms):
-        return Route("numba", "without a norm beside it, torch's convolution is as fast")
+    measures = "batch" in (depthwise.head_norm, depthwise.tail_norm)
+    if channels_last and not measures and x.dtype == torch.float32 and certainly(x.shape[1] < _FEW_CHANNELS):
+        return _torch_computes("with few channels and no batch statistics, torch's convolution is faster")
     return None
 
 
-def _for_group_norm(x: Tensor, chain: Chain) -> Route | None:
-    """The kernel pays for each plane. Beside torch's slow noise, only what it pays for each sample shows."""
-    if memory_format(x) != torch.contiguous_format:  # see `for_lone_group_norm`
-        return None
-    fused = chain.pre or chain.post or chain.residual or chain.window or chain.drop_path or chain.noise
-    if certainly(math.prod(x.shape[1 if chain.noise else 2 :]) < (_SMALL_PLANE if fused else _SMALL_LONE_PLANE)):
-        return Route("numba", "torch's GroupNorm is faster on small contiguous maps")
-    return None if fused else for_lone_group_norm(x, chain.groups)
+def _has_small_planes(x: Tensor, chain: Chain) -> bool:
+    """GroupNorm's kernel has a fixed cost per channel, so torch is faster on small maps. With noise, torch is slow
+    enough that only tiny samples favour it."""
+    contiguous = memory_format(x) == torch.contiguous_format
+    return contiguous and certainly(math.prod(x.shape[1 if chain.noise else 2 :]) < _SMALL_PLANE)
 
 
 def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
-    if x.is_cpu and chain.groups and (preferred := _for_group_norm(x, chain)):
-        return preferred
+    if x.is_cpu and chain.groups and _has_small_planes(x, chain):
+        return _torch_computes("torch's GroupNorm is faster on small contiguous maps")
     if chain.noise:
         return for_noise(x)  # so that fused and unfused layers draw alike
     if synchronised or (chain.masked and not x.is_cpu):  # their references take dozens of launches
         return None
     if not x.is_cpu:
-        return _small_on_gpu(x)
-    if is_traced(x) and chain.norm == "batch" and chain.momentum is None:  # the reference would read the counter
-        return None
-    if chain.window == 3 and certainly(math.prod(x.shape[2:]) < _SMALL_POOLED_PLANE):
-        return Route("numba", "torch's 3x3 pool is faster on maps this small")
-    if not is_traced(x):
+        return _small_on_gpu(x, torchs_passes(chain))
+    return _for_compiled_chain(x, chain) if is_traced(x) else None
+
+
+def _for_compiled_chain(x: Tensor, chain: Chain) -> Route | None:
+    if chain.norm == "batch" and chain.momentum is None:  # the reference would read the counter
         return None
     if torch.is_grad_enabled() and (chain.pre or chain.post or chain.window):  # Inductor stores their masks slowly
         return None
@@ -310,13 +278,12 @@ def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
     pointwise = not (torch.is_grad_enabled() or chain.window or chain.measures())
     small = x.numel() * x.element_size() < _COMPILED_CHAIN_BYTES
     if pointwise or torch.fx.experimental.symbolic_shapes.statically_known_true(small):
-        return Route("numba", "the compiler's own code is as fast")
+        return _torch_computes("the compiler's own code is as fast")
     return None
 
 
-def torch_attends_faster(query: Tensor, key: Tensor) -> bool:
-    """Without dropout, where torch has a tiled kernel too. With AVX2 ours is a little faster in float32, and several
-    times in halves. Other processors may multiply halves in hardware, which torch uses."""
-    filled = certainly(query.shape[-2] >= _FEW_QUERIES)
-    large = filled and certainly(math.prod(query.shape[:-1]) * key.shape[-2] >= _FEW_SCORES)
-    return requested == "auto" and not (_HAS_ONLY_AVX2 and large)
+def torch_attends_faster(query: Tensor) -> bool:
+    """Without dropout, torch has a tiled kernel too. Ours is several times faster in halves with AVX2. Other
+    processors may multiply halves in hardware, which torch uses."""
+    slow_halves = _HAS_ONLY_AVX2 and query.element_size() == 2
+    return requested == "auto" and not (slow_halves and certainly(query.shape[-2] >= _FEW_QUERIES))

@@ -4,15 +4,16 @@ Backward keeps the norm's input, a few numbers for each row and the seed. That i
 the caller does not see it, so that second derivatives reach x and the residual through it.
 """
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
+from torch.compiler import is_dynamo_compiling
 
-from fastreg.ops import route
+from fastreg.ops import memo, route
 from fastreg.ops.call import SEED, Call, Spec, if_given
 from fastreg.ops.dropout import Noise, Noised, applied, perturb_op
 from fastreg.ops.layout import memory_format, strides_for
@@ -22,7 +23,7 @@ from fastreg.ops.parameters import first_dtype, parameter_dtype
 from fastreg_kernels.chain import Chain
 from fastreg_kernels.rows import Backward, Forward, Rows, working_dtype
 
-__all__ = ["Rows", "Settings", "Operands", "default_rms_eps", "rows_op", "run_rows"]
+__all__ = ["Rows", "Settings", "Operands", "default_rms_eps", "rows_op", "run_norm", "run_rows"]
 
 
 class Settings(NamedTuple):
@@ -113,6 +114,9 @@ class _Direction(Op):
     def strides(self, settings: Any, x: Tensor) -> tuple[int, ...]:
         return strides_for(x.shape)
 
+    def draws(self, settings: Any) -> bool:
+        return bool(settings.rows.noise)
+
     def obstacle(self, call: Call, t: Any) -> str | None:
         settings, shape = call.settings, call.shape or ()
         if not all(route.certainly(size > 0) for size in shape):
@@ -200,10 +204,15 @@ class RowsForward(_Direction):
         rows = call.settings.rows
         if rows.noise == "drop_path" and not t.x.is_cpu:
             return route.for_shared_mask(t.x, 1, "dropout")  # so that fused and unfused layers draw alike
-        alone = rows.centres() and not call.settings.combines()
-        if alone and (preferred := route.for_lone_norm(t.x, math.prod(t.x.shape[-rows.axes :]))):
-            return preferred
-        return route.for_chain(t.x, Chain(norm="batch", noise=rows.perturbation()), False)  # it makes the same passes
+        alike = Chain(norm="batch", residual=call.settings.residual, noise=rows.perturbation())  # in its passes
+        return route.for_chain(t.x, alike, False)
+
+    def prepare_reference(self, call: Call, t: Operands) -> Callable[[Any], Any]:
+        """Small norms go this way, so one with no other step is handed straight to torch."""
+        rows, shape = call.settings[:2]
+        if call.settings.combines() or shape is None:
+            return super().prepare_reference(call, t)
+        return lambda t: (_torch_norm(rows, t[0], shape, t[2], t[3]), None)
 
     def reference(self, call: Call, t: Operands) -> Any:
         settings, rows, summed = call.settings, call.settings.rows, t.x
@@ -246,6 +255,27 @@ def default_rms_eps(x: Tensor, residual: Tensor | None = None) -> float:
     return torch.finfo(torch.float64 if wide else torch.float32).eps
 
 
+def _under_autocast(norm: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The result's dtype on a GPU. Which norms autocast widens depends on torch's version."""
+    return _torch_norm(Rows(norm), torch.empty(0, 1, dtype=dtype, device=device), (1,), None, None).dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _norm_call(norm: str, shape: tuple[int, ...], eps: float, x: torch.dtype, gpu: Any, backend: str) -> Call:
+    """`gpu` is the device if autocast is on for it."""
+    y = _under_autocast(norm, x, gpu) if gpu else x
+    return Call(Settings(Rows(norm, axes=len(shape), eps=eps), shape, x, y, False, False), backend)
+
+
+def run_norm(norm: str, x: Tensor, shape: tuple[int, ...], weight: Any, bias: Any, eps: float) -> Tensor:
+    """LayerNorm or RMSNorm with no other step."""
+    if is_dynamo_compiling() or torch.SymInt in map(type, shape):  # a symbol cannot be hashed
+        return run_rows(Rows(norm, axes=len(shape), eps=eps), Operands(x, None, weight, bias), shape)[0]
+    gpu = x.is_cuda and torch.is_autocast_enabled("cuda") and x.device
+    call, inputs = _norm_call(norm, shape, eps, x.dtype, gpu, route.requested), (x, None, weight, bias, None)
+    return memo.find(rows_op.bind, call, inputs).run(inputs)[0]
+
+
 def run_rows(
     rows: Rows,
     t: Operands,
@@ -255,8 +285,8 @@ def run_rows(
 ) -> tuple[Tensor, Tensor | None]:
     """The norm and, if asked for, its input. The caller has checked `rows.amount`. Bad input raises torch's error."""
     dtype = _sum_dtype(t.x, t.residual)
-    if t.x.is_cuda and torch.is_autocast_enabled("cuda"):  # which norms it widens depends on torch's version
-        dtype = _torch_norm(rows, torch.empty(0, 1, dtype=dtype, device=t.x.device), (1,), None, None).dtype
+    if t.x.is_cuda and torch.is_autocast_enabled("cuda"):
+        dtype = _under_autocast(rows.norm, dtype, t.x.device)
     settings = Settings(rows, normalized_shape, t.x.dtype, dtype, t.residual is not None, returns_sum)
     y, summed = rows_op(settings, t, generator=generator if rows.noise else None)
     return y, (summed if settings.combines() else t.x) if returns_sum else None

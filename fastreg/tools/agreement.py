@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module, Parameter
 
-from fastreg.fusion.table import InstanceNormBase
-from fastreg.ops.chain.reference import laid_out_like
+from fastreg.tools import foreign
 from fastreg.tools.convert import convert, modules_of, revert
 from fastreg.tools.explain import is_attention
 from fastreg.tools.masks import BorrowedMasks
 from fastreg.tools.plans import in_torch, with_torchs_arithmetic
 from fastreg.tools.sandbox import call_on_copies, sandbox
-from fastreg.torch_internals import BatchNormBase, DropoutBase, tree_leaves, tree_map_only
+from fastreg.torch_internals import BatchNormBase, DropoutBase, InstanceNormBase, tree_leaves, tree_map_only
 
 Forward = Callable[..., Any]  # the model, or its compiled form
 Tensors = Sequence[Tensor]
@@ -48,10 +47,9 @@ def _masked_norms(model: Module, args: tuple, kwargs: dict[str, Any]) -> list[Mo
     return found
 
 
-def _keep_layout(_: Module, args: tuple, output: Tensor) -> Tensor:
-    """As fastreg's InstanceNorm does, since dropout's mask follows the layout. The flat view makes the gradient
-    contiguous: torch's backward misreads a channels-last one of a single sample."""
-    return laid_out_like(args[0], output.flatten().view_as(output)) if args else output
+def _contiguous_gradient(_: Module, args: tuple, output: Tensor) -> Tensor:
+    """Torch's InstanceNorm misreads a channels-last gradient of a single sample. The flat view makes it contiguous."""
+    return output.flatten().view_as(output)
 
 
 class Step:
@@ -102,10 +100,13 @@ class Step:
         masks = contextlib.nullcontext() if forward is self.model else BorrowedMasks()
         with sandbox(self.model), with_torchs_arithmetic(), masks:
             for layer in self.to_stock(self.model).modules():
-                if isinstance(layer, DropoutBase) or is_attention(layer):
+                if isinstance(layer, DropoutBase) or is_attention(layer) or foreign.drops_paths(layer):
                     convert(layer)
                 elif type(layer).__base__ is InstanceNormBase:
-                    layer.register_forward_hook(_keep_layout)
+                    layer.register_forward_hook(_contiguous_gradient)
+                elif type(layer) in (torch.nn.TransformerEncoderLayer, torch.nn.TransformerDecoderLayer):
+                    for name in ("dropout1", "dropout2"):  # fastreg's layers draw in contiguous order
+                        layer.get_submodule(name).register_forward_pre_hook(lambda _, args: args[0].contiguous())
             return self._results(self.model)
 
     @contextlib.contextmanager

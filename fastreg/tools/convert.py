@@ -5,13 +5,12 @@ from typing import TypeVar
 import torch
 
 from fastreg import nn
-from fastreg.fusion.convert import can_fuse, make_fusing, make_plain
-from fastreg.nn.standin import is_stand_in, stock_class
-from fastreg.tools import huggingface
+from fastreg.fusion.convert import Forward, has_its_classes_forward, install, installed, uninstall
+from fastreg.fusion.table import STAND_INS
+from fastreg.nn.standin import stock_class
+from fastreg.tools import foreign, huggingface
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_OURS = {stock_class(ours): ours for ours in vars(nn).values() if isinstance(ours, type) and is_stand_in(ours)}
 
 
 def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -20,27 +19,33 @@ def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     return list(model.modules())
 
 
+def forward_for(module: torch.nn.Module) -> Forward | None:
+    """What `convert` gives this module."""
+    kind = type(module)
+    if kind.forward is torch.nn.Sequential.forward:
+        return nn.Sequential.forward
+    if kind in STAND_INS and STAND_INS[kind].forward is not kind.forward:
+        return STAND_INS[kind].forward
+    return huggingface.attention if huggingface.attends(module) else foreign.forward_for(kind)
+
+
 def convert(model: Model) -> Model:
     """Put the model's dropout, norms and attention on fastreg's kernels, and make its Sequentials fuse. In place.
 
-    Modules, parameters, buffers, hooks and `state_dict` keys stay as they are, so an existing optimizer keeps working.
-    Subclasses of dropout and norms are left alone, except timm's BatchNormAct2d. So are Sequential subclasses with a
-    forward of their own.
+    Classes, parameters, buffers, hooks and `state_dict` keys stay as they are, so an existing optimizer keeps working.
+    A module whose forward fastreg does not know is left alone, as are most subclasses of dropout and norms.
     """
     for module in modules_of(model):
-        huggingface.convert_layer(module)
-        if type(module) in _OURS:
-            module.__class__ = _OURS[type(module)]
-        elif can_fuse(module):
-            make_fusing(module)
+        if not installed(module) and has_its_classes_forward(module) and (forward := forward_for(module)):
+            install(module, forward)
     return model
 
 
 def revert(model: Model) -> Model:
     """Undo `convert`, and give each layer that stands in for one of torch's that class. In place."""
     for module in modules_of(model):
-        make_plain(module)
-        huggingface.revert_layer(module)
-        if is_stand_in(type(module)):
-            module.__class__ = stock_class(type(module))
+        ours = type(module)
+        if stock_class(ours) is not ours:
+            module.__class__ = stock_class(ours)
+        uninstall(module, installed(module) or ours.forward)
     return model

@@ -1,7 +1,6 @@
 """Reports what runs fused, by watching the code that does the fusing."""
 
 import contextlib
-import functools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -12,13 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch.nn import Conv2d, Identity, Module, Sequential
+from torch.nn import Conv2d, Identity, Module
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
 from fastreg import nn
-from fastreg.fusion import layers, matcher, norm_act, table
-from fastreg.fusion.convert import is_fusing
+from fastreg.fusion import matcher, norm_act, table
+from fastreg.fusion.convert import installed
+from fastreg.fusion.stretches import is_fusing_sequential
+from fastreg.nn.standin import stock_class
 from fastreg.ops.depthwise import DepthwiseInputs, plan_depthwise, run_depthwise
 from fastreg.tools import huggingface
 from fastreg.tools.convert import convert, modules_of
@@ -26,6 +27,7 @@ from fastreg.tools.explanation import Entry, Explanation, mode_of
 from fastreg.tools.plans import WEIGHT_NOISE, Seen, Watch, steps_of
 from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.shift import DROPOUTS, has_rate, noise_before_norms
+from fastreg.torch_internals import InstanceNormBase, wrap_calls
 from fastreg.training.monte_carlo import is_noise_layer
 from fastreg.training.wrappers import unwrapped
 
@@ -39,14 +41,25 @@ _COMPILING = 'Compiling with backend="fastreg"'
 
 def is_attention(layer: Module) -> bool:
     """Whether `convert` sends the layer to attention's kernel."""
-    return type(layer) == torch.nn.MultiheadAttention or huggingface.attends(layer)  # noqa: E721
+    return stock_class(type(layer)) is torch.nn.MultiheadAttention or huggingface.attends(layer)
 
 
 def _is_listed(layer: Module) -> bool:
     """Whether it gets an entry even if it runs none of fastreg's ops."""
     if isinstance(layer, Conv2d):
         return table.is_depthwise(layer)
-    return is_noise_layer(layer) or (isinstance(layer, _LISTED) and not isinstance(layer, Identity))
+    if isinstance(layer, torch.nn.RNNBase):
+        return layer.dropout > 0
+    if isinstance(layer, _LISTED):
+        return not isinstance(layer, Identity)
+    return is_noise_layer(layer) or _looks_like_a_step(layer)
+
+
+def _looks_like_a_step(layer: Module) -> bool:
+    """Whether it seems to be some library's norm or activation. Only what is listed depends on this guess."""
+    homes = [kind.__module__.rpartition(".")[2] for kind in type(layer).__mro__]
+    seems = "Norm" in type(layer).__name__ or any(home.startswith("activation") for home in homes)
+    return seems and all(isinstance(child, Identity) for child in layer.children())
 
 
 @dataclass
@@ -55,34 +68,26 @@ class _Running:
     has_entry: bool = False
 
 
-class _LayerWatcher(TorchFunctionMode):
+class _LayerWatcher(Watch, TorchFunctionMode):
     """Sees every module call without a hook, which would itself stop the fusion."""
 
     def __init__(self, model: Module) -> None:
-        super().__init__()
+        Watch.__init__(self, self.add)
         self.entries: list[Entry] = []
         self.names = {layer: name or type(layer).__name__ for name, layer in model.named_modules()}
         self.stack: list[_Running] = []
         self.reasons: dict[Module, str] = {}
-        self.joined: Sequence[Module] = ()  # the layers that the next op stands for
+        self.members: Sequence[Module] = ()  # the layers that the next op stands for
         self.outside_sequentials = False  # whether some step is where only the compile backend can fuse it
-        self.ops = Watch(self.see)
-        self.fusing = set(filter(is_fusing, self.names))
-        for layer in self.fusing:
-            watched: Any = functools.partial(self.run_fusing, layer)
-            watched.__func__ = layer.forward.__func__  # so that it still counts as fusing
-            vars(layer)["forward"] = watched
+        self.fusing = {each for each in self.names if is_fusing_sequential(each) or installed(each) is norm_act.forward}
         for layer in self.names:
-            vars(layer)["_call_impl"] = functools.partial(self.call, layer, layer._call_impl)
+            wrap_calls(layer, self.call)
 
-    def run_fusing(self, layer: Any, x: Any) -> Any:
-        return (layers.run_layers if isinstance(layer, Sequential) else norm_act.run)(layer, x, self.observe)
+    def joined(self, layers: Sequence[Module]) -> None:
+        self.members = layers
 
-    def observe(self, run: Sequence[Module], chain: Any, detail: str) -> None:
-        if chain is None:
-            self.reasons.update(dict.fromkeys(run, detail))
-        else:
-            self.joined = run
+    def left_alone(self, layers: Sequence[Module], reason: str) -> None:
+        self.reasons.update(dict.fromkeys(layers, reason))
 
     def name(self, layer: Module) -> str:
         return self.names.get(layer, type(layer).__name__)
@@ -101,21 +106,21 @@ class _LayerWatcher(TorchFunctionMode):
     def on_weights(self) -> bool:
         return any(isinstance(running.layer, ParametrizationList) for running in self.stack)
 
-    def see(self, seen: Seen) -> None:
+    def add(self, seen: Seen) -> None:
         if seen.steps == WEIGHT_NOISE or self.on_weights():
             return
-        running, joined, self.joined = self.stack[-1], self.joined, ()
+        running, joined, self.members = self.stack[-1], self.members, ()
         running.has_entry |= not is_attention(running.layer) or "attention" in seen.steps
         reason = seen.reason or (self.why_alone() if len(seen.steps) == 1 and seen.steps != ("attention",) else "")
         members, steps = joined or [running.layer], seen.steps
-        if any(isinstance(layer, table.InstanceNormBase) for layer in members) and "depthwise" not in steps:
+        if any(isinstance(layer, InstanceNormBase) for layer in members) and "depthwise" not in steps:
             steps = tuple(step.replace("batch", "instance") for step in steps)  # on running statistics they are one op
         self.entries.append(Entry(tuple(map(self.name, members)), steps, seen.backend, reason))
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         """Sees the calls of torch's attention and dropout in the model's own code."""
         kwargs, steps = kwargs or {}, tuple[str, ...]()
-        if self.stack and not self.ops.in_op:
+        if self.stack and not self.in_op:
             layer = self.stack[-1].layer
             if func is F.scaled_dot_product_attention and not is_attention(layer):
                 p = args[4] if len(args) > 4 else kwargs.get("dropout_p")
@@ -141,40 +146,40 @@ class _LayerWatcher(TorchFunctionMode):
         """What a layer that has run none of fastreg's ops did instead."""
         kind = type(layer)
         if is_attention(layer):
-            chosen = layer.config._attn_implementation if huggingface.attends(layer) else "fastreg"
+            chosen = huggingface.implementation(layer) if huggingface.attends(layer) else "sdpa"
             reason = f'its attention implementation is "{chosen}", not "sdpa"'
-            return _TORCHS_ATTENTION if chosen == "fastreg" else _TORCHS_ATTENTION._replace(reason=reason)
+            return _TORCHS_ATTENTION if chosen == "sdpa" else _TORCHS_ATTENTION._replace(reason=reason)
         if isinstance(layer, Conv2d):
             run = table.depthwise_layer(layer) if kind is Conv2d else _SUBCLASS
             reason = run if isinstance(run, str) else self.why_alone("only a Sequential on the CPU runs it on a kernel")
             return Seen(("depthwise",), "torch", reason)
-        steps, read = (kind.__name__,), table.reader(kind)
+        steps, read = (kind.__name__,), table.reader(layer) or table.LAYERS.get(kind)
+        if isinstance(layer, torch.nn.RNNBase):
+            return Seen(("dropout",), "torch", f"it is inside torch's {kind.__name__}" if layer.training else _OFF)
         if is_noise_layer(layer) and not (layer.training and has_rate(layer)):
             return Seen(steps, "torch", _OFF)
         if read is None:
             self.why_alone()
+            if installed(layer):
+                return Seen(steps, "torch", "torch's own ops run it on such an input")
             if isinstance(layer, _LISTED):
                 return Seen(steps, "", _SUBCLASS)
-            return Seen(steps, "torch", f"it is {kind.__module__.partition('.')[0]}'s own layer")
+            return Seen(steps, "torch", f"no kernel has this layer of {kind.__module__.partition('.')[0]}'s")
         if isinstance(run := read(layer), str):
             return Seen(steps, "torch", run)
         return Seen(
             steps_of(matcher.chain_of(run.steps)) or steps,
-            "" if "forward" in vars(layer) else "torch",
+            "torch" if table.acting_class(layer) else "",
             self.why_alone(),
         )
 
 
 def _watch_layers(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[str, _LayerWatcher]:
-    def forms() -> list[tuple[int, bool, bool]]:  # by `id`, as stand-ins equal stock
-        return [(id(type(layer)), is_fusing(layer), huggingface.has_view(layer)) for layer in modules_of(model)]
-
-    before = forms()
-    convert(model)
-    converted, watcher = before == forms(), _LayerWatcher(model)
+    before = list(map(installed, modules_of(model)))
+    converted, watcher = before == list(map(installed, modules_of(convert(model)))), _LayerWatcher(model)
     # A function mode would keep these off torch's fast path.
     fast = any(isinstance(layer, nn.MultiheadAttention) and not layer.training for layer in model.modules())
-    with watcher.ops.on(), contextlib.nullcontext() if fast else watcher:
+    with watcher.on(), contextlib.nullcontext() if fast else watcher:
         call_on_copies(model, args, kwargs)
     return "As it is" if converted else "After fastreg.convert(model)", watcher
 

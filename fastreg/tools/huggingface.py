@@ -1,27 +1,27 @@
-"""What `convert` does to Hugging Face's models beyond their torch layers. Only such a model makes it load transformers.
+"""The forward that `convert` gives Hugging Face's attention layers.
 
-A model's config stays as it is, as other models may share it and `save_pretrained` writes it. The model goes on making
-masks for "sdpa", and its attention layers alone see another name, under which they look up their function.
+It runs the layer's own, in which torch's attention function is fastreg's. So the config, the masks and the function in
+transformers' registry are whatever they would have been.
 """
 
-import functools
-import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from fastreg.fusion.convert import install
 from fastreg.nn import functional as F
-from fastreg.nn.standin import StandInType, is_stand_in, stock_class
 from fastreg.ops.attention import Settings, attend
+from fastreg.tools import foreign
 
-_NAME = "fastreg"
+_REGISTRY, _LIBRARYS_OWN = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
 
 
-def _attend(
+def _attend_like_query(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -35,109 +35,46 @@ def _attend(
     return attend(Settings(dropout_p, scale, is_causal, True, False), query, key, value, attn_mask, enable_gqa)
 
 
-class _OnKernel(TorchFunctionMode):
+class _Attending(TorchFunctionMode):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return (_attend if func is torch.nn.functional.scaled_dot_product_attention else func)(*args, **kwargs or {})
+        return (self.function if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
 
 
-@functools.cache
-def _register() -> None:
-    from transformers import AttentionInterface
-
-    functions = AttentionInterface()
-
-    def attention(*args: Any, **kwargs: Any) -> Any:
-        """The library's own function deals with masks, position biases and caches, and ends in fastreg's kernel."""
-        with _OnKernel():
-            return functions["sdpa"](*args, **kwargs)
-
-    AttentionInterface.register(_NAME, attention)
-
-
-class _ConfigView:
-    """An attention layer's view of its model's config."""
-
-    def __init__(self, config: Any) -> None:
-        _register()
-        vars(self)["_viewed"] = config
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._viewed, name)
-        return _NAME if name == "_attn_implementation" and value == "sdpa" else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._viewed, name, value)
-
-    def __reduce__(self) -> tuple:
-        return _ConfigView, (self._viewed,)
-
-
-@functools.cache
-def _uses_interface(forward: Callable) -> bool:
-    """Whether it looks up its attention function by name, and has no code of its own for "sdpa"."""
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
-        return False
-    return not any("sdpa" in (each if isinstance(each, tuple | frozenset) else (each,)) for each in code.co_consts)
-
-
-def _gelu(self: Any, input: Tensor) -> Tensor:
-    return F.gelu(input, approximate="tanh")
-
-
-def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    """The result has the weight's dtype. The input is not narrowed to it, as T5's overflows float16."""
-    weight, wide = self.weight, torch.promote_types(hidden_states.dtype, self.weight.dtype)
-    return F.rms_norm(hidden_states.to(wide), weight.shape, weight.to(wide), self.variance_epsilon).to(weight.dtype)
-
-
-# Layers that spell out by hand what one kernel does.
-_FORWARDS: dict[str, Callable] = {
-    "transformers.activations.NewGELUActivation": _gelu,
-    "transformers.models.t5.modeling_t5.T5LayerNorm": _rms_norm,
-}
-
-
-def _empty(stock: type) -> Module:
-    return object.__new__(_stand_in(stock))
-
-
-def _reduce(self: Module, protocol: int) -> Any:
-    """A pickle cannot find a class that was made at run time."""
-    if not is_stand_in(type(self)):
-        return object.__reduce_ex__(self, protocol)
-    return _empty, (stock_class(type(self)),), self.__getstate__()
-
-
-def _path(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-@functools.cache
-def _stand_in(stock: type) -> type:
-    namespace = {"__module__": __name__, "forward": _FORWARDS[_path(stock)], "__reduce_ex__": _reduce}
-    kind = StandInType(stock.__name__, (stock,), namespace)
-    kind._stands_in_for = stock
-    return kind
+def _registry(layer: Module) -> Any:
+    """The one that the layer's forward can look its function up in."""
+    return getattr(sys.modules.get(type(layer).forward.__module__), _REGISTRY, None)
 
 
 def attends(layer: Module) -> bool:
-    return hasattr(vars(layer).get("config"), "_attn_implementation") and _uses_interface(type(layer).forward)
+    """The registry's functions read `is_causal` from the layer that they are given. No other layer has a use for it."""
+    attributes = vars(layer)
+    return "config" in attributes and ("is_causal" in attributes or "scaling" in attributes) and bool(_registry(layer))
 
 
-def has_view(layer: Module) -> bool:
-    return isinstance(vars(layer).get("config"), _ConfigView)
+def implementation(layer: Any) -> str | None:
+    return getattr(layer.config, "_attn_implementation", None)
 
 
-def convert_layer(layer: Module) -> None:
-    kind: type = type(layer)
-    if _path(kind) in _FORWARDS:
-        layer.__class__ = _stand_in(kind)
-    elif attends(layer) and not has_view(layer):
-        vars(layer)["config"] = _ConfigView(layer.config)
+def attention(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if implementation(self) != "sdpa":
+        return type(self).forward(self, *args, **kwargs)
+    # The library's own function is known to show the output's layout to nobody.
+    hidden = getattr(_registry(self)["sdpa"], "__module__", None) == _LIBRARYS_OWN
+    with _Attending(_attend_like_query if hidden else F.scaled_dot_product_attention):
+        return type(self).forward(self, *args, **kwargs)
 
 
-def revert_layer(layer: Module) -> None:
-    """`revert` itself gives stand-ins their class back."""
-    if has_view(layer):
-        vars(layer)["config"] = vars(layer)["config"]._viewed
+# What pickles of formats 2 and 3 call.
+
+
+def _ConfigView(config: Any) -> Any:  # noqa: N802
+    return config
+
+
+def _empty(kind: type) -> Module:
+    layer: Module = object.__new__(kind)
+    return install(layer, forward) if (forward := foreign.forward_for(kind)) else layer

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastreg import augment, nn, training
+from fastreg.fusion.table import batch_norm_now
 from fastreg.ops.chain import Chain, NormState, run_chain
 from fastreg.ops.masking import path_factors
 
@@ -41,8 +42,8 @@ class NormAddRelu(Module):
 
 
 def _as_chain(norm: Any, **steps: Any) -> tuple[Chain, NormState]:
-    state = NormState(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
-    return Chain(norm="batch" if norm.training else "running", momentum=norm.momentum, eps=norm.eps, **steps), state
+    (statistics, momentum, eps), state = batch_norm_now(norm)
+    return Chain(norm=statistics, momentum=momentum, eps=eps, **steps), NormState(*state)
 
 
 class FusedNormAddRelu(NormAddRelu):

@@ -1,79 +1,49 @@
-"""Watches or changes the plans of one thread's ops, for `explain` and `compare`. Other threads run as ever."""
+"""The watchers that `explain` and `compare` use. Each acts on one thread's ops."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 
-from fastreg.ops import op, route
 from fastreg.ops.attention import attention_op
 from fastreg.ops.call import Call
 from fastreg.ops.chain import Chain, chain_op
 from fastreg.ops.depthwise import Depthwise, depthwise_op
 from fastreg.ops.dropout import Noise
 from fastreg.ops.masking import Blocks
-from fastreg.ops.op import Plan
+from fastreg.ops.memo import BoundCall
 from fastreg.ops.rows import rows_op
+from fastreg.ops.watching import Watcher
 from fastreg.torch_internals import uncompiled
 
-Change = Callable[[Callable[[Call], Plan], Call], Plan]  # from what would plan a call, and the call
+Binder = Callable[[Call], BoundCall]
 
 WEIGHT_NOISE = ("weight_noise",)
 
-_recall = op._recall  # every eager call of an op gets its plan from here
-_changes: dict[int, Change] = {}  # by thread
-_lock = threading.Lock()
+
+class _InTorch(Watcher):
+    def change(self, bind: Binder, call: Call, inputs: Sequence[Any]) -> BoundCall:
+        return bind(call._replace(backend="torch"))
 
 
-@uncompiled
-def _recall_changed(decide: Any, call: Call, t: Any) -> Plan:
-    change = _changes.get(threading.get_ident())
-    # A backward pass or a draw is routed already, and a compiler's trace computes nothing.
-    if change is None or call.shape is not None or route.is_traced(t[0]):
-        return _recall(decide, call, t)
-    return change(lambda call: _recall(decide, call, t), call)
+class _TorchsArithmetic(Watcher):
+    def change(self, bind: Binder, call: Call, inputs: Sequence[Any]) -> BoundCall:
+        bound = bind(call)
+        for op in (attention_op, chain_op):
+            if isinstance(call.settings, op.Settings):
+                return bound._replace(run=op.prepare_reference(call._replace(backend=bound.backend), inputs))
+        return bound
 
 
-def _install(change: Change | None) -> None:
-    with _lock:
-        if change is None:
-            del _changes[threading.get_ident()]
-        else:
-            _changes[threading.get_ident()] = change
-        op._recall = _recall_changed if _changes else _recall  # type: ignore[assignment]
-        route.plans_are_watched = bool(_changes)
-
-
-@contextmanager
-def _replanned(change: Change) -> Iterator[None]:
-    outer = _changes.get(threading.get_ident())
-    _install(change)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):  # or a GPU would recompute checkpoints in another thread
-            yield
-    finally:
-        _install(outer)
-
-
-def in_torch() -> AbstractContextManager[None]:
+def in_torch() -> AbstractContextManager[Watcher]:
     """`backend("torch")`, for this thread alone."""
-    return _replanned(lambda plan, call: plan(call._replace(backend="torch")))
+    return _InTorch().on()
 
 
-def with_torchs_arithmetic() -> AbstractContextManager[None]:
+def with_torchs_arithmetic() -> AbstractContextManager[Watcher]:
     """Inside, attention and chains are torch's ops on the kernels' random numbers."""
-
-    def change(plan_for: Callable[[Call], Plan], call: Call) -> Plan:
-        plan = plan_for(call)
-        for each in (attention_op, chain_op):
-            if isinstance(call.settings, each.Settings):
-                return plan._replace(run=partial(each.reference, call._replace(backend=plan.backend)))
-        return plan
-
-    return _replanned(change)
+    return _TorchsArithmetic().on()
 
 
 class Seen(NamedTuple):
@@ -111,29 +81,26 @@ def steps_of(settings: Any) -> tuple[str, ...]:
     return tuple(filter(None, steps))
 
 
-class Watch:
+class Watch(Watcher):
     """Tells `see` of each op that runs, but not of those that it calls in turn."""
 
     def __init__(self, see: Callable[[Seen], None]) -> None:
         self.see, self.in_op = see, False
 
-    def on(self) -> AbstractContextManager[None]:
-        return _replanned(self._change)
-
-    def _change(self, plan_for: Callable[[Call], Plan], call: Call) -> Plan:
-        plan, steps = plan_for(call), steps_of(call.settings)
+    def change(self, bind: Binder, call: Call, inputs: Sequence[Any]) -> BoundCall:
+        bound, steps = bind(call), steps_of(call.settings)
         if self.in_op or not steps:
-            return plan
+            return bound
 
         @uncompiled
         def run(t: Any) -> Any:
             on_weights = steps == ("gaussian_noise",) and isinstance(t[0], torch.nn.Parameter)
-            backend = "torch" if plan.reason else plan.backend
-            self.see(Seen(WEIGHT_NOISE if on_weights else steps, backend, plan.reason or ""))
+            backend = "torch" if bound.reason else bound.backend
+            self.see(Seen(WEIGHT_NOISE if on_weights else steps, backend, bound.reason or ""))
             self.in_op = True
             try:
-                return plan.run(t)
+                return bound.run(t)
             finally:
                 self.in_op = False
 
-        return plan._replace(run=run)
+        return bound._replace(run=run)

@@ -60,6 +60,9 @@ class Chain(NamedTuple):
         """Whether the statistics are the input's, so that each pass takes two sweeps."""
         return self.norm in ("batch", "group")
 
+    def norm_alone(self) -> "Chain":
+        return Chain(norm=self.norm, masked=self.masked, momentum=self.momentum, eps=self.eps, groups=self.groups)
+
     def group_width(self, channels: int) -> int:
         """How many neighbouring channels share their statistics."""
         return channels // self.groups if self.groups else 1

@@ -1,11 +1,16 @@
 """The private names of torch that the kernels use. The allocator has a public fallback."""
 
+import pkgutil
+
 import torch
 from torch import Tensor
 
+ALLOCATOR = "torch._C._dynamo.guards:_empty_strided_cpu"
+
 try:  # Inductor's allocator, at half the cost of the public one
-    from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
-except ImportError:
+    empty_strided_cpu = pkgutil.resolve_name(ALLOCATOR)
+    empty_strided_cpu((1,), (1,), torch.int64)  # a changed signature counts as a lost name
+except (ImportError, AttributeError, TypeError):
 
     def empty_strided_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

@@ -53,7 +53,7 @@ def check(model, stock, x, sizes, backends=("numba", "numba"), call=None):
         fastreg.backend(backends[dist.get_rank()]),
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
-        mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launch,
+        mock.patch.object(Launcher, "run", autospec=True, side_effect=Launcher.run) as launch,
     ):
         y = (call or model)(share)
         forward, launches = gather.call_count + reduce.call_count, launch.call_count

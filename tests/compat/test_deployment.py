@@ -1,4 +1,4 @@
-"""FX, TorchScript, export and ONNX give standard ops, and leave the model as it was."""
+"""FX, export and ONNX give standard ops, and leave the model as it was."""
 
 import copy
 
@@ -9,12 +9,11 @@ from torch import fx
 import fastreg
 import fastreg.nn.functional as F
 from fastreg import nn
+from fastreg.fusion.convert import installed
 from tests.compat.processes import finish, start
 from tests.compat.subjects import assert_equal, norm, seeded
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 NEW_LAYERS = [nn.GaussianNoise(1), nn.GaussianDropout(0.3), nn.DropPath(0.5), nn.DropBlock2d(0.3, 9)]
 
@@ -53,9 +52,6 @@ def exported(model, strict=False):
 
 CAPTURES = {
     "fx": fx.symbolic_trace,
-    "script": torch.jit.script,
-    "fx then script": lambda model: torch.jit.script(fx.symbolic_trace(model)),
-    "trace": lambda model: torch.jit.trace(model, images(), check_trace=False),
     "export": lambda model: exported(model).module(),
     "strict export": lambda model: exported(model, strict=True).module(),
 }
@@ -82,11 +78,10 @@ def test_captured_noise_is_the_references(how, layer):
     assert_equal(seeded(CAPTURES[how](model))(x), on_torch(model, x))
 
 
-@pytest.mark.parametrize("how", ["fx", "script", "fx then script"])
 @pytest.mark.parametrize("training", [True, False])
-def test_modes_stay_live(how, training):
+def test_modes_stay_live_under_fx(training):
     model, x = Network(*NEW_LAYERS).train(training), images()
-    captured = CAPTURES[how](copy.deepcopy(model))
+    captured = fx.symbolic_trace(copy.deepcopy(model))
     assert_equal(seeded(captured.train())(x), on_torch(model.train(), x))
     state = torch.get_rng_state()
     y = captured.eval()(x)
@@ -110,7 +105,16 @@ def test_fx_holds_stock_layers_that_share_state_and_hooks_with_the_model():
     model.eval()
     assert not traced.norm.training
     fastreg.convert(traced).recompile()
-    assert type(traced.norm) is nn.BatchNorm2d
+    assert installed(traced.norm) is nn.BatchNorm2d.forward
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_fx_records_a_converted_model_as_it_does_the_stock_one(training):
+    stock, x = fastreg.revert(Network()), images()
+    model = fastreg.convert(copy.deepcopy(stock))
+    traced = fx.symbolic_trace(model.train(not training)).train(training)
+    assert traced.code == fx.symbolic_trace(stock).code
+    torch.testing.assert_close(seeded(traced)(x), seeded(model.train(training))(x), rtol=1e-4, atol=1e-4)
 
 
 def test_fx_leaves_the_inside_of_a_leaf_alone():
@@ -135,17 +139,20 @@ def test_torchvisions_feature_extractor():
     assert_equal(extraction.create_feature_extractor(model, ["stem.1"])(x)["stem.1"], stock.stem[:2](x))
 
 
-@pytest.mark.parametrize("options", [{"affine": False}, {"momentum": None}, {"track_running_stats": False}])
-def test_a_scripted_norms_options(options):
-    layer, x = nn.BatchNorm2d(3, **options), images()
-    stock, scripted = fastreg.revert(copy.deepcopy(layer)), torch.jit.script(layer)
-    assert_equal([scripted(x), scripted.state_dict()], [stock(x), stock.state_dict()])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_scripting_is_refused_until_the_model_is_reverted():
+    converted = fastreg.convert(torch.nn.Sequential(torch.nn.BatchNorm2d(3)))
+    ours = [nn.BatchNorm2d(3), nn.Sequential(), nn.GaussianNoise(1), nn.ActivityPenalty(), converted]
+    for each in (*map(torch.nn.Sequential, ours), F.dropout, F.scaled_dot_product_attention):
+        with pytest.raises(RuntimeError, match="use torch.export, or call fastreg.revert"):
+            torch.jit.script(each)
+    x = images()
+    assert_equal(torch.jit.script(fastreg.revert(converted))(x), converted(x))
 
 
-@pytest.mark.parametrize("how", ["export", "trace"])
-def test_augmentation_in_eval_is_captured(how):
+def test_augmentation_in_eval_is_exported():
     model, x = fastreg.augment.ImageAugment(30, output_size=6, mean=0.5, std=0.2).eval(), images(5)
-    torch.testing.assert_close(CAPTURES[how](torch.nn.Sequential(model))(x), on_torch(model, x))
+    torch.testing.assert_close(CAPTURES["export"](torch.nn.Sequential(model))(x), on_torch(model, x))
 
 
 def functional(x, mean, var):
@@ -154,12 +161,11 @@ def functional(x, mean, var):
     return F.gelu(x) + F.activity_penalty(x, 0.1, 0.2)
 
 
-@pytest.mark.parametrize("capture", [fx.symbolic_trace, torch.jit.script])
-def test_functions_are_captured(capture):
+def test_fx_records_functions():
     arguments = (images(), torch.randn(3), torch.ones(3))
     with fastreg.backend("torch"):
         expected = seeded(functional)(*arguments)
-    assert_equal(seeded(capture(functional))(*arguments), expected)
+    assert_equal(seeded(fx.symbolic_trace(functional))(*arguments), expected)
 
 
 def test_a_capture_in_training_does_not_lose_a_penalty_silently():
@@ -169,9 +175,6 @@ def test_a_capture_in_training_does_not_lose_a_penalty_silently():
     traced.recompile()
     on_torch(traced, x)
     torch.testing.assert_close(fastreg.activity_loss(traced), x.square().sum() / 8)
-    for how in ("script", "trace"):
-        with pytest.raises(TypeError, match="TorchScript"):
-            fastreg.activity_loss(CAPTURES[how](model))
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
@@ -189,8 +192,7 @@ import os, sys, torch
 sys.modules["fastreg"] = sys.modules["fastreg_kernels"] = None
 os.chdir(sys.argv[1])
 x, expected = torch.load("example")
-models = [torch.load("fx", weights_only=False), torch.jit.load("script"), torch.jit.load("trace")]
-for model in [*models, torch.export.load("export.pt2").module()]:
+for model in [torch.load("fx", weights_only=False), torch.export.load("export.pt2").module()]:
     torch.testing.assert_close(model(x), expected)
 """
 
@@ -199,8 +201,6 @@ def test_saved_captures_load_without_fastreg(tmp_path):
     model, x = whole_network().eval(), images()
     torch.save((x, on_torch(model, x)), tmp_path / "example")
     torch.save(fx.symbolic_trace(model), tmp_path / "fx")
-    for how in ("script", "trace"):
-        torch.jit.save(CAPTURES[how](model), tmp_path / how)
     torch.export.save(exported(model), tmp_path / "export.pt2")
     finish(start("-c", LOAD_WITHOUT_FASTREG, tmp_path))
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch.fx.experimental import optimization
-from torch.nn.utils import fuse_conv_bn_eval
+from torch.nn.utils import fuse_conv_bn_eval, prune
 from torch.optim.swa_utils import AveragedModel, update_bn
 
 import fastreg
@@ -39,7 +39,7 @@ def _by_hand(model):
 
 
 def _by_ao(model):
-    return torch.ao.quantization.fuse_modules(model, [["0", "1", "2"], ["3", "4"]])
+    return torch.ao.quantization.fuse_modules(fastreg.convert(fastreg.revert(model)), [["0", "1", "2"], ["3", "4"]])
 
 
 @pytest.mark.parametrize("fold", [_by_hand, _by_ao, optimization.fuse])
@@ -77,8 +77,6 @@ def test_our_sync_conversion_in_one_process():
 
 
 def test_parametrized_and_pruned_norms():
-    import fastreg.nn.utils.prune as prune
-
     models, x = pair(), maps()
     for model in models:
         nn.utils.parametrize.register_parametrization(model[1], "weight", nn.Softplus())
@@ -134,7 +132,7 @@ def test_a_transformers_model(tmp_path):
         model(tokens).pooler_output.sum().backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    assert type(model.embeddings.dropout) is nn.Dropout
+    assert model.embeddings.dropout.forward.__func__ is nn.Dropout.forward
     expected = gradients()
     model.gradient_checkpointing_enable()
     assert_close(gradients(), expected)

@@ -23,6 +23,7 @@ def state():
         (torch.get_num_threads(), torch.get_default_dtype(), torch.cuda.is_initialized(), numpy.geterr()),
         (dict(os.environ), list(sys.path), list(sys.meta_path), list(warnings.filters), list(logging.root.handlers)),
         (threading.active_count(), signal.getsignal(signal.SIGINT), sys.getrecursionlimit()),
+        (torch.serialization.get_safe_globals(), list(sys.path_hooks)),
     ]
 
 before = state()

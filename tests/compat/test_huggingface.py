@@ -85,7 +85,10 @@ def test_training_agrees_with_stock_on_the_same_masks_and_the_tools_leave_no_tra
     model, inputs = build(name), batch()
     for _ in range(2):
         before = form(model)
-        assert max(fastreg.compare(model, **inputs, seconds=0).difference.values()) < tolerance(name)["rtol"]
+        assert (
+            max(fastreg.compare(model, **inputs, compiled=False, seconds=0).difference.values())
+            < tolerance(name)["rtol"]
+        )
         entries = fastreg.explain(model, **inputs, compiled=False).entries
         assert [entry.backend for entry in entries if "attention" in entry.steps] == ["numba"] * MODELS[name][2]
         assert form(model) == before
@@ -103,7 +106,7 @@ def test_compare_holds_the_kernel_against_torchs_arithmetic(monkeypatch):
         return lambda t, out: (launch(t, out), out.result.mul_(2))
 
     monkeypatch.setattr(attention_op, "prepare", prepare)
-    assert fastreg.compare(build("bert"), **batch(), seconds=0).difference["outputs"] > 1e-3
+    assert fastreg.compare(build("bert"), **batch(), compiled=False, seconds=0).difference["outputs"] > 1e-3
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
@@ -153,7 +156,7 @@ def test_eager_attention_can_still_be_chosen_for_its_weights(name, attended):
 def test_t5s_norm_in_mixed_precision_and_captured(weight, input):
     stock, x = build("t5").encoder.final_layer_norm.to(weight), 1e6 * torch.randn(3, 16, dtype=input)
     layer = fastreg.convert(copy.deepcopy(stock))
-    for each in (layer, torch.jit.script(layer), torch.fx.symbolic_trace(layer)):
+    for each in (layer, torch.fx.symbolic_trace(layer)):
         assert_close(each(x), stock(x))
 
 
@@ -176,16 +179,33 @@ def test_a_model_that_shares_the_config_is_left_alone(attended):
     assert attended == [0.1] * 2
 
 
-def test_a_layer_with_code_of_its_own_for_sdpa_is_left_alone():
-    class Layer(torch.nn.Module):
-        config = None
+@pytest.mark.parametrize("converted_first", [False, True])
+def test_the_function_in_the_registry_at_the_call_is_the_one_that_runs(converted_first, attended):
+    def halved(layer, query, key, value, mask, dropout=0.0, **_):
+        out = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout)
+        assert out.is_contiguous() or not dropout  # as torch's is
+        return out.transpose(1, 2) / 2, None
 
-        def forward(self):
-            return self.config._attn_implementation in ("eager", "sdpa") or ALL_ATTENTION_FUNCTIONS  # noqa: F821
+    stock, inputs = build("bert").eval(), batch()
+    model, registry = copy.deepcopy(stock), transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    if converted_first:
+        fastreg.convert(model)(**inputs)
+    registry["sdpa"] = halved
+    try:
+        assert_close(step(fastreg.convert(model), inputs), step(stock, inputs))
+        attended.clear()
+        model.train()(**inputs)
+    finally:
+        del registry["sdpa"]
+    assert attended == [0.1] * 2
 
-    layer = Layer()
-    layer.config = build("bert").config
-    assert fastreg.convert(layer)() is True
+
+def test_helpers_that_test_the_config_see_sdpa():
+    model, seen = fastreg.convert(build("bert")), []
+    layer = model.bert.encoder.layer[0].attention.self
+    layer.query.register_forward_hook(lambda *_: seen.append(layer.config._attn_implementation))
+    model(**batch())
+    assert seen == ["sdpa"] and layer.config is model.config
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])

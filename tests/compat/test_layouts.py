@@ -36,8 +36,8 @@ def step(model, x):
 @pytest.fixture
 def compiled_step(monkeypatch):
     """Gives the step's results, the generated code, and how many inputs each launch copied at run time."""
-    copies, launch = [], Launcher.__call__
-    monkeypatch.setattr(Launcher, "__call__", lambda self, *a: copies.append(len(self._copies)) or launch(self, *a))
+    copies, launch = [], Launcher.run
+    monkeypatch.setattr(Launcher, "run", lambda self, *a: copies.append(len(self._copies)) or launch(self, *a))
 
     def run(model, x):
         torch.compiler.reset()

@@ -34,17 +34,13 @@ def test_a_star_import_gives_all_of_torchs_names_and_ours(module):
 def test_private_and_unknown_names():
     assert nn.functional._pair is torch.nn.functional._pair
     assert "Conv2d" in dir(nn) and not hasattr(nn, "Conv4d")
-    for name in ("fastreg.nn.nothing", "fastreg.nn.utils.nothing"):
-        with pytest.raises(ModuleNotFoundError):
-            importlib.import_module(name)
 
 
-@pytest.mark.parametrize("name", ["init", "utils.weight_norm", "utils.prune", "modules.batchnorm", "parallel"])
-def test_submodules_are_torchs_own(name):
-    module = importlib.import_module(f"fastreg.nn.{name}")
-    assert module is importlib.import_module(f"torch.nn.{name}")
-    assert module.__name__ == module.__spec__.name == f"torch.nn.{name}"
-    assert inspect.isfunction(torch.nn.utils.weight_norm)
+@pytest.mark.parametrize("name", ["init", "utils", "modules", "parallel"])
+def test_submodules_are_torchs_own_attributes_and_no_second_copy_is_imported(name):
+    assert getattr(nn, name) is getattr(torch.nn, name)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module(f"fastreg.nn.{name}")
 
 
 @pytest.mark.parametrize("name", STAND_INS)
@@ -59,9 +55,11 @@ def test_type_tests_find_both_classes_and_no_others(name):
     for kind in (ours, stock):
         found = [isinstance(layer, kind) and issubclass(type(layer), kind) for layer in layers]
         assert found == [subclassed or kind is ours, True, subclassed or kind is ours]
-        assert [type(layer) == kind for layer in layers] == [True, True, False]  # noqa: E721
-        assert [type(layer) in {kind} for layer in layers] == [True, True, False]
         assert not isinstance(nn.ReLU(), kind)
+    assert len({ours, stock}) == 2 and ours == ours and ours != subclass
+    for comparison in (lambda: ours == stock, lambda: stock != ours, lambda: stock in (nn.ReLU, ours)):
+        with pytest.raises(TypeError, match="Test with isinstance"):
+            comparison()
     assert [isinstance(layer, subclass) for layer in layers] == [False, False, True]
     assert [other for other in STAND_INS if isinstance(layers[1], getattr(nn, other))] == [name]
     for duplicate in (copy.deepcopy(layers[:2]), pickle.loads(pickle.dumps(layers[:2]))):

@@ -56,10 +56,10 @@ WORK = {
 def test_there_are_tasks_for_64_cores(name, shape, layout, monkeypatch):
     busy, real = [], runtime.parallel_for
 
-    def parallel_for(tasks, grain, *kernel):
+    def parallel_for(begin, tasks, grain, *kernel):
         longest = -(-tasks // min(64, -(-tasks // grain)))  # as torch divides them
         busy.append(tasks / (64 * longest))
-        real(tasks, grain, *kernel)
+        return real(begin, tasks, grain, *kernel)
 
     monkeypatch.setattr(runtime, "parallel_for", parallel_for)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)

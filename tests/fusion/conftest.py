@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastreg.ops import route
-from fastreg.ops.chain import NormState, chain_op, reference
+from fastreg.ops.chain import NormState, Operands, chain_op, reference
 from fastreg.ops.dropout import perturb
 from tests.fusion.support import name_of
 
@@ -16,12 +16,6 @@ def default_dtype(request):
     torch.set_default_dtype(getattr(request, "param", torch.float64))
     yield
     torch.set_default_dtype(torch.float32)
-
-
-@pytest.fixture
-def as_if_large(monkeypatch):
-    """A lone norm takes the route that it would on many megabytes."""
-    monkeypatch.setattr(route, "_LONE_NORM_BYTES", 0)
 
 
 @pytest.fixture
@@ -44,6 +38,7 @@ def matched(monkeypatch):
 
     def run(chain, t):
         chains.append(name_of(chain))
+        t = Operands(*t)
         return reference.run(chain, t.x, t.residual, NormState(*t[2:7]), perturb, factors=t.factors, mask=t.mask)
 
     def on_kernel(call, t, *flags):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fastreg
-from fastreg.tools.compare import BorrowedMasks
+from fastreg.tools.masks import BorrowedMasks
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}  # against stock in the same dtype, which rounds too
 

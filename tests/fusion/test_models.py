@@ -105,7 +105,6 @@ def test_timms_norm_with_its_activation(options, chain, training, matched):
     stock = norm_act(**options).train(training)
     layer = fastreg.convert(copy.deepcopy(stock))
     assert type(layer) is type(stock)
-    assert_like_stock(torch.jit.script(copy.deepcopy(layer)), maps(), stock=copy.deepcopy(stock))
     assert_like_stock(pickle.loads(pickle.dumps(layer)), maps(), stock=copy.deepcopy(stock))
     assert matched == [chain]
     assert vars(fastreg.revert(layer)).keys() == vars(stock).keys()

@@ -3,6 +3,7 @@
 import collections
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from tests.fusion.support import assert_like_stock, compiled, maps, scramble, st
 from tests.ops.oracle import padded, random_mask
 
 LAST = torch.channels_last
-pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 def tracking(**options):
@@ -49,12 +49,12 @@ def test_a_sequential_fuses_them_and_a_hook_changes_nothing(matched):
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
-def test_instance_norm_keeps_the_channels_last_with_a_right_gradient_for_one_sample(backend):
+def test_instance_norm_has_torchs_layout_and_a_right_gradient_for_one_sample(backend):
     """Torch 2.14's own is wrong here, and right on contiguous tensors."""
     x, grad = maps((1, 6, 5, 5)).requires_grad_(), maps((1, 6, 5, 5))
     with fastreg.backend(backend):
         y = nn.functional.instance_norm(x.contiguous(memory_format=LAST))
-    assert y.is_contiguous(memory_format=LAST)
+    assert y.is_contiguous()
     found = torch.autograd.grad(y, x, grad.contiguous(memory_format=LAST))
     torch.testing.assert_close(found, torch.autograd.grad(F.instance_norm(x), x, grad))
 
@@ -140,13 +140,11 @@ def speech(samples=3):
 CAPTURES = {
     "backend": lambda model: compiled(model, dynamic=True),
     "aot": lambda model: compiled(model, backend="aot_eager"),
-    "script": torch.jit.script,
     "fx": fx.symbolic_trace,
     "export": lambda model: torch.export.export(model, speech()).module(),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("way", CAPTURES)
 def test_captured_models_follow_a_new_mask(way, training, matched):
@@ -190,7 +188,10 @@ def test_an_expanded_mask_and_an_empty_batch():
 
 
 def dynunet():
-    nets = pytest.importorskip("monai.networks.nets")
+    with mock.patch(
+        "torch.jit.interface", lambda kind: kind, create=True
+    ):  # MONAI 1.6 needs it, and torch 2.16 has none
+        nets = pytest.importorskip("monai.networks.nets")
     return nets.DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], filters=[4, 6, 8]), maps((2, 1, 8, 8, 8))
 
 

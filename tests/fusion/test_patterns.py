@@ -15,7 +15,6 @@ from tests.fusion.support import compiled, step
 
 WIDTH, LENGTH, INF = 12, 8, math.inf
 CASES = {}
-pytestmark = pytest.mark.usefixtures("as_if_large")
 
 
 class Net(nn.Module):

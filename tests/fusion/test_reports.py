@@ -83,11 +83,28 @@ def test_explain_lists_attention_drop_path_and_dropout_in_a_models_own_code():
     assert [(entry.layers, entry.steps, entry.reason) for entry in entries] == [
         (("Attending",), ("attention", "dropout"), "Attending.forward calls torch's function"),
         (("ours",), ("drop_path",), "torch multiplies as fast"),
-        (("theirs",), ("DropPath",), "it is timm's own layer"),
+        (("theirs",), ("drop_path",), "torch multiplies as fast"),
         (("Attending",), ("dropout",), "Attending.forward calls torch's function"),
     ]
     entries = fastreg.explain(Attending(), maps(), compiled=True).entries
     assert [" ".join(e.steps) for e in entries] == ["attention dropout", "drop_path", "drop_path", "dropout", "gelu"]
+
+
+def test_explain_lists_every_norm_activation_and_dropout_that_stays_stock():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    ops, layers = pytest.importorskip("torchvision.ops"), pytest.importorskip("timm.layers")
+    steps = [ops.FrozenBatchNorm2d(3), nn.PReLU(), layers.EvoNorm2dS0(3, 1), nn.Softsign(), nn.Flatten(2)]
+    steps += [llama.LlamaRMSNorm(196), nn.LSTM(196, 2, 2, dropout=0.5)]
+    entries = fastreg.explain(nn.Sequential(*steps), maps(), compiled=False).entries
+    assert [(*entry.layers, *entry.steps, entry.backend) for entry in entries] == [
+        ("0", "batch_norm", "numba"),
+        ("1", "PReLU", "torch"),
+        ("2", "EvoNorm2dS0", "torch"),
+        ("3", "Softsign", "torch"),
+        ("5", "rms_norm", "numba"),
+        ("6", "dropout", "torch"),
+    ]
+    assert all(entry.reason for entry in entries)
 
 
 def test_the_reports_on_a_transformer_layer():
@@ -95,7 +112,7 @@ def test_the_reports_on_a_transformer_layer():
     report = fastreg.explain(model, x)
     residual = "dropout add layer_norm"
     assert [row[1] for row in rows(report) if row[3]] == ["attention dropout", residual, "relu dropout", residual]
-    result = fastreg.compare(model, x, seconds=0)
+    result = fastreg.compare(model, x, compiled=False, seconds=0)
     assert result.agrees and result.calls == {"numba": 4}
     with torch.no_grad():
         assert fastreg.explain(model.eval(), x).entries == []  # torch's fast path calls no layer
@@ -113,7 +130,7 @@ def test_explain_names_group_instance_and_masked_norms(matched):
     assert entry[1:3] == (("masked_batch_norm",), "numba")
 
 
-@pytest.mark.parametrize("report", [fastreg.explain, lambda *args: fastreg.compare(*args, seconds=0)])
+@pytest.mark.parametrize("report", [fastreg.explain, lambda *args: fastreg.compare(*args, compiled=False, seconds=0)])
 def test_another_thread_keeps_its_kernels_and_stays_out_of_the_report(report):
     def mask():
         torch.manual_seed(0)
@@ -234,7 +251,7 @@ class Stateful(Block):
 
 
 @pytest.mark.parametrize("fail", [False, True])
-@pytest.mark.parametrize("report", [fastreg.explain, lambda *args: fastreg.compare(*args, seconds=0)])
+@pytest.mark.parametrize("report", [fastreg.explain, lambda *args: fastreg.compare(*args, compiled=False, seconds=0)])
 def test_reports_change_nothing(report, fail):
     model, x = Stateful(), maps()
     model.fail = fail

@@ -269,25 +269,21 @@ def test_dynamo_traces_it_whole_and_fused(dynamic, launched):
     assert launched == ["relu norm pool", "relu dropout pool"]
 
 
+def test_dynamo_traces_a_slice(launched):
+    model = block()
+    assert_like_stock(model[:3], maps(), forward=compiled(lambda x: model[:3](x), backend="eager"))
+    assert launched == ["norm relu"]
+
+
 def _exported(model, x):
     return torch.export.export(model, (x,)).module()
 
 
-@pytest.mark.parametrize(
-    "capture",
-    [
-        lambda model, _: torch.fx.symbolic_trace(model),
-        lambda model, _: torch.jit.script(model),
-        torch.jit.trace,
-        _exported,
-    ],
-    ids=["fx", "script", "trace", "export"],
-)
+@pytest.mark.parametrize("capture", [lambda model, _: torch.fx.symbolic_trace(model), _exported], ids=["fx", "export"])
 def test_tracers_see_the_layers(capture, matched):
     model = nn.Sequential(conv(), scramble(torch.nn.BatchNorm2d(3)), nn.ReLU(), pool()).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         captured = capture(model, maps())
-        matched.clear()  # jit.trace also runs the model itself, as a check
         x = maps()
         torch.testing.assert_close(captured(x), fastreg.revert(model)(x), rtol=0, atol=0)
     assert matched == []

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastreg
 from fastreg import nn
+from fastreg.fusion.table import acting_class
 from fastreg.nn import functional as F
 from fastreg.nn.standin import is_stand_in
 from fastreg.ops import route
@@ -216,10 +217,18 @@ def test_a_gpu_uses_torchs_kernels():
     assert torch.equal(outcome(attention, x, x, x, None, 0.2), outcome(stock_attention, x, x, x, None, 0.2))
 
 
-@pytest.mark.parametrize(("avx2", "length", "ours"), [(True, 256, True), (True, 32, False), (False, 256, False)])
-def test_without_dropout_the_faster_kernel_runs(monkeypatch, avx2, length, ours):
+@pytest.mark.parametrize(
+    ("avx2", "length", "dtype", "ours"),
+    [
+        (True, 16, torch.bfloat16, True),
+        (True, 15, torch.bfloat16, False),
+        (True, 256, torch.float32, False),
+        (False, 256, torch.bfloat16, False),
+    ],
+)
+def test_without_dropout_the_faster_kernel_runs(monkeypatch, avx2, length, dtype, ours):
     monkeypatch.setattr(route, "_HAS_ONLY_AVX2", avx2)
-    x = heads(1, length, 2, 8)
+    x = heads(1, length, 2, 8).to(dtype)
     assert ("Flash" not in attention(x, x, x).grad_fn.name()) == ours
 
 
@@ -338,7 +347,7 @@ def test_convert_and_revert_cover_the_inner_layers():
     assert len(inner) == 17 and all(is_stand_in(type(layer)) for layer in inner)
     assert classes(fastreg.revert(copy.deepcopy(ours))) == classes(stock)
     for other in (fastreg.convert(stock), pickle.loads(pickle.dumps(ours))):
-        assert classes(other) == classes(ours)
+        assert list(map(acting_class, other.modules()))[1:] == list(map(type, ours.modules()))[1:]
         assert torch.equal(outcome(other, *inputs, **masks), outcome(ours, *inputs, **masks))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import fastreg
 from fastreg import nn
@@ -55,20 +56,36 @@ def test_only_small_gpu_tensors_go_to_torch_and_only_unforced(monkeypatch):
             return perturb_op.plan(Call(Noise("dropout", 0.5), backend), Noised(torch.empty(size // 4, device="cuda")))
 
     pytest.importorskip("triton")
-    limit = route.GPU_BYTES
+    limit = 40 * 10**6
     found = [plan(*each).backend for each in ((limit - 4, "auto"), (limit, "auto"), (4, "triton"))]
     assert found == ["torch", "triton", "triton"]
 
 
-@pytest.mark.parametrize("megabytes", [1, 70, 100])
+@pytest.mark.parametrize("megabytes", [1, 20, 42, 100])
 def test_on_a_gpu_a_fused_layer_draws_where_the_lone_one_does(megabytes):
     with FakeTensorMode():
         x = torch.empty(megabytes, 10, 100, 250, device="cuda")
     for chain in (Chain(norm="batch", noise="dropout"), Chain(norm="batch", masked=True, noise="dropout")):
         assert all(route.for_chain(x, chain, shared) == route.for_noise(x) for shared in (False, True))
-    assert (route.for_noise(x) is None) == (megabytes > 1)
-    assert (route.for_shared_mask(x, 2, "dropout") is None) == (megabytes > 70)
+    assert (route.for_noise(x) is None) == (megabytes > 20)
+    assert (route.for_shared_mask(x, 2, "dropout") is None) == (megabytes > 42)
     assert route.for_chain(x, Chain(norm="batch", masked=True), False) is None
+
+
+@pytest.mark.parametrize(
+    ("chain", "megabytes"),
+    [(Chain(norm="batch"), 22.5), (Chain(norm="batch", post="relu"), 13.9), (Chain("", "batch", True, "relu"), 11.3)],
+)
+def test_a_longer_chain_gets_its_kernel_from_a_smaller_size_and_under_cuda_graphs_from_any(chain, megabytes):
+    import torch._inductor.config
+
+    with FakeTensorMode():
+        tiny, below, above = (
+            torch.empty(int(size * 250_000), device="cuda") for size in (0.1, megabytes - 0.2, megabytes)
+        )
+    assert route.for_chain(below, chain, False).backend == "torch" and route.for_chain(above, chain, False) is None
+    with torch._inductor.config.patch({"triton.cudagraphs": True}):
+        assert route.for_chain(tiny, chain, False) is route.for_noise(tiny) is None
 
 
 def test_a_launch_bound_chain_is_torchs_own_layers(monkeypatch):
@@ -89,22 +106,40 @@ def test_the_environment_sets_the_default():
     assert output.strip() == b"torch"
 
 
-def test_small_gpu_tensors_skip_planning_and_get_what_it_would_give(monkeypatch):
+def test_small_gpu_tensors_get_torchs_own_results(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    decided, decide = [], route.for_tensors
-    monkeypatch.setattr(route, "for_tensors", lambda *arguments: decided.append(1) or decide(*arguments))
-    x = torch.randn(4, 3, 5, 5)
-
-    def step(names, x):
+    x, results = torch.randn(4, 3, 5, 5), []
+    for names in (nn, torch.nn):
         torch.manual_seed(0)
         layers = names.BatchNorm2d(3), names.ReLU(), names.Dropout(), names.LayerNorm(5), names.RMSNorm(5)
         with fastreg.backend("auto"):
-            return names.Sequential(*layers)(x)
+            results.append(names.Sequential(*layers)(x))
+    assert torch.equal(*results)
 
-    expected = step(torch.nn, x)
-    assert torch.equal(step(nn, x), expected) and not decided
-    assert torch.equal(step(nn, torch.nn.Parameter(x)), expected) and decided
+
+def attention(x):
+    return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("backends", [("torch", "auto"), ("auto", "torch")])
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.GaussianNoise(1), nn.Dropout2d(), attention])
+def test_a_checkpoint_is_not_recomputed_with_another_backends_numbers(layer, backends, reentrant):
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+
+    def gradient(forward, backward, checkpointed=True):
+        torch.manual_seed(0)
+        x.grad, function = None, lambda x: layer(x).sin()
+        with fastreg.backend(forward):
+            y = checkpoint(function, x, use_reentrant=reentrant) if checkpointed else function(x)
+        with fastreg.backend(backward):
+            y.sum().backward()
+        return x.grad
+
+    with pytest.raises(RuntimeError, match="inside the same fastreg.backend block"):
+        gradient(*backends)
+    assert torch.equal(gradient(backends[0], backends[0]), gradient(backends[0], backends[0], checkpointed=False))
 
 
 def arithmetic(model, x):
@@ -117,17 +152,14 @@ def arithmetic(model, x):
 @pytest.mark.parametrize(
     ("layer", "x", "expected"),
     [
-        (lambda: nn.LayerNorm(32), lambda: torch.randn(4, 32), "torch"),
-        (lambda: nn.LayerNorm(31), lambda: torch.randn(4, 31), "numba"),
-        (lambda: nn.LayerNorm(2**18), lambda: torch.randn(1, 2**18), "numba"),
-        (lambda: nn.LayerNorm(1024), lambda: torch.randn(1536, 1024), "numba"),
-        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 4, 16, 16), "torch"),
-        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 8, 16, 32)[:, :4, :, ::2], "torch"),
+        (lambda: nn.LayerNorm(32), lambda: torch.randn(4, 32), "numba"),
+        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 4, 7, 9), "torch"),
+        (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 4, 8, 8), "numba"),
         (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 16, 16, 4).movedim(-1, 1), "numba"),
         (lambda: nn.GroupNorm(2, 4), lambda: torch.randn(2, 16, 16, 8)[..., ::2].movedim(-1, 1), "numba"),
     ],
 )
-def test_a_lone_norm_gives_the_same_bits_whether_or_not_it_skips_planning(layer, x, expected):
+def test_a_lone_norm_gives_the_same_bits_whether_or_not_it_is_watched(layer, x, expected):
     layer, x = layer(), x()
     planned, backends = arithmetic(layer, x)
     with fastreg.backend("auto"):
@@ -140,8 +172,6 @@ def test_a_lone_norm_gives_the_same_bits_whether_or_not_it_skips_planning(layer,
 @pytest.mark.parametrize(
     ("layers", "shape", "fused"),
     [
-        (lambda: (nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (4, 3, 5, 7), False),
-        (lambda: (nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (4, 3, 6, 6), True),
         (lambda: (nn.GroupNorm(1, 63), nn.SiLU(), nn.Dropout()), (9, 63), False),
         (lambda: (nn.GroupNorm(1, 64), nn.SiLU(), nn.Dropout()), (9, 64), True),
     ],

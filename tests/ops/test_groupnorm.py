@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import fastreg
 from fastreg.ops.chain import Chain, NormState, run_chain
 from tests.ops.oracle import check_chain, norm_state
+from tests.support import assert_matches
 
 SILU = Chain(norm="group", post="silu")
 EVERY_STEP = Chain("elu", "group", True, "relu", "dropout", 3, 1, True, pre_slope=1.0, amount=0.3, groups=2)
@@ -96,3 +97,12 @@ def test_one_large_volume_is_divided_for_many_cores(last):
     for shared in (1, 4, 32):
         plan = make_plan((1, 32, 96, 96, 96), ROWS if last else PLANES, None, 4, 2, shared)
         assert plan.groups * plan.splits >= 56
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_differentiable_gradient_is_as_accurate_at_a_large_mean(layout, device):
+    x = (torch.randn(2, 8, 16, 16, device=device) + 1000).contiguous(memory_format=layout).requires_grad_()
+    y, gradient = fastreg.nn.GroupNorm(2, 8, device=device)(x), torch.randn_like(x)
+    (found,) = torch.autograd.grad(y, x, gradient, create_graph=True)
+    (expected,) = torch.autograd.grad(torch.nn.functional.group_norm(x.double(), 2), x, gradient.double())
+    assert_matches(found, expected)

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastreg import nn
-from fastreg.ops.memo import remembered
+import fastreg
+from fastreg import nn, torch_internals
+from fastreg.ops.memo import find
 from tests.compat.subjects import assert_close
+from tests.support import python_frames
 
 
 class Subclass(torch.Tensor):
@@ -44,16 +46,19 @@ def decide(*_):
 
 
 def learnt(settings, tensors):
-    remembered(decide, settings, tensors)
-    return remembered(decide, settings, tensors)
+    find(decide, settings, tensors)
+    return find(decide, settings, tensors)
 
 
+@pytest.mark.parametrize("dynamos_guards", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_decision_serves_like_tensors_only(change):
+def test_a_decision_serves_like_tensors_only(change, dynamos_guards, monkeypatch):
+    if not dynamos_guards:
+        monkeypatch.setattr(torch_internals, "_TensorGuards", False)
     first = learnt((), (torch.ones(3), torch.ones(3, 3)))
-    assert remembered(decide, (), (torch.ones(3), torch.zeros(3, 3))) is first
-    assert remembered(decide, (), (torch.ones(3), CHANGES[change](torch.ones(3, 3)))) is not first
-    assert remembered(decide, (), (torch.ones(3), torch.ones(3, 3))) is first
+    assert find(decide, (), (torch.ones(3), torch.zeros(3, 3))) is first
+    assert find(decide, (), (torch.ones(3), CHANGES[change](torch.ones(3, 3)))) is not first
+    assert find(decide, (), (torch.ones(3), torch.ones(3, 3))) is first
 
 
 def test_settings_and_modes_count():
@@ -71,7 +76,6 @@ def test_settings_and_modes_count():
     [
         lambda layer, x: make_fx(layer)(x),
         lambda layer, x: make_fx(layer, pre_dispatch=True)(x),
-        lambda layer, x: torch.jit.trace(layer, x),
     ],
 )
 def test_a_tracer_sees_a_layer_that_has_run_before(trace):
@@ -84,7 +88,7 @@ def test_one_tensor_in_two_places():
     x, other = torch.ones(3), torch.ones(3)
     for attempt, (first, second) in enumerate([((x, x), (x, other)), ((x, other), (x, x))]):
         learnt((attempt,), first)
-        assert remembered(decide, (attempt,), second) is remembered(decide, (attempt,), second)
+        assert find(decide, (attempt,), second) is find(decide, (attempt,), second)
 
 
 def test_no_tensor_is_kept():
@@ -124,3 +128,28 @@ def test_a_layer_follows_each_edit(edits):
             leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
             results.append((y, torch.autograd.grad(y, leaves, grad), layer.state_dict()))
         assert_close(*results)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize(
+    ("build", "limit"),
+    [
+        (lambda names: names.BatchNorm2d(3), 25),
+        (lambda names: names.Dropout(), 25),
+        (lambda names: names.Sequential(names.BatchNorm2d(3), names.ReLU()), 35),
+    ],
+    ids=["norm", "dropout", "fused"],
+)
+def test_a_warm_step_enters_few_frames(build, limit, converted):
+    layer = fastreg.convert(build(torch.nn)) if converted else build(nn)
+    with fastreg.backend("numba"):
+        assert python_frames(layer, torch.randn(4, 3, 4, 4)) <= limit
+
+
+@pytest.mark.parametrize("name", ["BatchNorm2d", "LayerNorm", "GroupNorm", "Dropout"])
+def test_handing_a_layer_to_torch_costs_a_few_frames(name):
+    arguments, x = {"GroupNorm": (1, 4), "Dropout": ()}.get(name, (4,)), torch.randn(4, 4, 4, 4)
+    stock = getattr(torch.nn, name)(*arguments)
+    before = python_frames(stock, x)
+    with fastreg.backend("torch"):
+        assert python_frames(fastreg.convert(stock), x) <= before + 10

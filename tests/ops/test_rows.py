@@ -237,7 +237,7 @@ class Block(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_captured_programs_need_no_fastreg():
     block, (x, residual, weight, bias) = Block(), leaves()
-    programs = [torch.jit.script(block), torch.jit.trace(block, x), torch.fx.symbolic_trace(block)]
+    programs = [torch.fx.symbolic_trace(block)]
     for program in (*programs, torch.export.export(block, (x,)).module()):
         assert_matches(program(x), block(x))
         assert "fastreg::" not in str(getattr(program, "inlined_graph", "")) and "ops.fastreg" not in program.code
@@ -246,5 +246,5 @@ def test_captured_programs_need_no_fastreg():
         pair = F.dropout_add_layer_norm(x, residual, weight, bias, 0.3, False, 1e-5, True)
         return pair, F.dropout_add_rms_norm(x, residual, weight, 0.3, False)
 
-    for program in (torch.jit.script(both), torch.fx.symbolic_trace(both)):
-        torch.testing.assert_close(program(x, residual, weight, bias), both(x, residual, weight, bias))
+    program = torch.fx.symbolic_trace(both)
+    torch.testing.assert_close(program(x, residual, weight, bias), both(x, residual, weight, bias))

@@ -9,6 +9,7 @@ import torch
 
 import fastreg
 from fastreg import augment, nn
+from fastreg.fusion.convert import installed
 from fastreg.nn.standin import is_stand_in
 from fastreg.ops.chain.reference import laid_out_like
 from fastreg.tools.libraries import Call, attention_with
@@ -91,7 +92,7 @@ class Masked(torch.nn.Module):
     def forward(self, x):
         rows = x.movedim(1, -1)
         positions = torch.arange(math.prod(rows.shape[:-1]), device=x.device)
-        if is_stand_in(type(self.norm)):
+        if is_stand_in(type(self.norm)) or installed(self.norm):
             return self.norm(x, (positions % 3 != 1).view(rows.shape[:-1]))
         kept = (3 * positions[: (2 * len(positions) + 1) // 3] + 1) // 2
         y = self.norm(rows.reshape(-1, x.shape[1])[kept].view(-1, x.shape[1], *[1] * (x.dim() - 2))).flatten(1)

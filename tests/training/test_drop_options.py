@@ -75,7 +75,6 @@ def test_drop_block_in_place_with_its_gradient(options):
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (given, apart)))
 
 
-@pytest.mark.parametrize("capture", [torch.jit.script, torch.fx.symbolic_trace])
 @pytest.mark.parametrize(
     "layer",
     [
@@ -86,8 +85,8 @@ def test_drop_block_in_place_with_its_gradient(options):
     ],
     ids=str,
 )
-def test_the_options_are_scripted_and_traced(layer, capture):
-    x, captured = maps(), capture(torch.nn.Sequential(layer).train())
+def test_the_options_are_traced(layer):
+    x, captured = maps(), torch.fx.symbolic_trace(torch.nn.Sequential(layer).train())
     with fastreg.backend("torch"):
         torch.testing.assert_close(seeded(captured, x.clone()), seeded(layer, x.clone()))
     assert torch.equal(captured.eval()(x.clone()), x)

@@ -123,7 +123,7 @@ def _fake(*args: Any) -> tuple[Tensor, Tensor]:
 
 def _route(*args: Any) -> tuple[Tensor, Tensor | None]:
     call, t = _parse(args)
-    x, masks = ([x.as_subclass(Tensor) if route.is_veneered(x) else x for x in items] for items in (t.x, t.masks))
+    x, masks = ([x.as_subclass(Tensor) if route.is_thin_subclass(x) else x for x in items] for items in (t.x, t.masks))
     t = t._replace(x=x, masks=masks)
     tensors = [*x, *masks, *(tensor for tensor in t if isinstance(tensor, Tensor))]
     backend = kernel_backend(call.backend, tensors, IMAGE_DTYPES, _obstacle(call.settings, t))

@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from fastreg.ops import route
+from fastreg.ops import memo, route
 from fastreg.ops.call import SEED, Call, Spec, if_given
 from fastreg.ops.chain import reference, sync
 from fastreg.ops.chain.backward import Saved, torch_backward
@@ -19,8 +20,6 @@ from fastreg.ops.layout import dense_strides, is_channels_last, same_order, stan
 from fastreg.ops.op import Launch, Op
 from fastreg.ops.parameters import parameter_dtype
 from fastreg_kernels.chain import NORMS, Backward, Chain, Forward
-
-__all__ = ["NO_NORM", "POOLS", "Chain", "Operands", "NormState", "Settings", "chain_op", "run_chain"]
 
 POOLS = ((2, 0), (3, 0), (3, 1))  # window and padding
 
@@ -132,6 +131,9 @@ class _Direction(Op):
             return "the input is not a batch of maps that the pool fits"
         return None
 
+    def draws(self, settings: Any) -> bool:
+        return bool(settings.chain.noise)
+
     def breaks_graph(self, settings: Any) -> bool:
         return bool(settings.group)  # a compiler might reorder the collectives
 
@@ -223,6 +225,13 @@ class ChainForward(_Direction):
     def preferred(self, call: Call, t: Operands) -> route.Route | None:
         return route.for_chain(t.x, call.settings.chain, bool(call.settings.group))
 
+    def prepare_reference(self, call: Call, t: Any) -> Callable[[Any], Tensor]:
+        """Small norms on a GPU go this way, so one with no other step is handed straight to torch."""
+        chain, group = call.settings
+        if group or not chain.norm or chain != chain.norm_alone():
+            return super().prepare_reference(call, t)
+        return lambda t: reference.normalise(chain, t[0], t[2:7], t[8])
+
     def reference(self, call: Call, t: Operands) -> Tensor:
         """Step by step. The noise, and a norm among other steps, go to their own ops."""
         (chain, group), state = call.settings, NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
@@ -230,7 +239,7 @@ class ChainForward(_Direction):
         run = functools.partial(reference.run, chain, t.x, t.residual, state, factors=t.factors, mask=t.mask)
         if call.backend == "torch":
             return run(normalise=normalise)
-        alone = Chain(norm=chain.norm, masked=chain.masked, momentum=chain.momentum, eps=chain.eps, groups=chain.groups)
+        alone = chain.norm_alone()
         if chain != alone and not route.is_traced(t.x) and t.x.numel():
             return run(perturb, lambda _, x, s, mask: run_chain(alone, x, None, s, group, None, mask))
         return run(perturb, normalise)
@@ -242,11 +251,29 @@ class ChainForward(_Direction):
         residual = ["residual"] * bool(chain.residual and chain.post)
         return "x", "weight", "bias", "factors", "mask", "seed", "stats", "winners", *residual
 
-    def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Operands:
-        return Operands(*backward_op.run(call, Saved(grad_y, **saved)))
+    def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Gradients:
+        t = grad_y, *map(saved.get, Saved._fields[1:])
+        return (backward_op.plan(call, t) if is_dynamo_compiling() else memo.find(backward_op.bind, call, t)).run(t)
 
 
 chain_op, backward_op = ChainForward(), ChainBackward()
+
+
+def norm_call(step: tuple[str, float | None, float], groups: int, masked: bool, group: int, backend: str) -> Call:
+    """For a norm with no other step. `step` is its statistics, momentum and eps."""
+    chain = Chain(norm=step[0], momentum=step[1], eps=step[2], groups=groups, masked=masked)
+    return Call(Settings(chain, group), backend)
+
+
+kept_norm_call = functools.lru_cache(maxsize=256)(norm_call)  # not under Dynamo, where the numbers may be symbols
+
+
+def run_norm(step: tuple[str, float | None, float], groups: int, x: Tensor, *state: Tensor | None) -> Tensor:
+    """`state` is all the fields of a NormState."""
+    t = x, None, *state, None, None, None
+    if is_dynamo_compiling():
+        return chain_op.run(norm_call(step, groups, False, 0, route.requested), t)
+    return memo.find(chain_op.bind, kept_norm_call(step, groups, False, 0, route.requested), t).run(t)
 
 
 def run_chain(

@@ -52,7 +52,7 @@ def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
     if chain.winners_suffice():
         return grad, None, None, None
     if saved.seed is not None:
-        grad = perturb_op.backward(call.but(Noise(chain.noise, chain.amount)), grad, saved.seed).x
+        grad = perturb_op.backward(call.but(Noise(chain.noise, chain.amount)), grad, saved.seed)[0]
 
     def joined(chain: Chain, x: Tensor, state: reference.NormState, mask: Tensor | None) -> Tensor:
         assert saved.stats is not None and exchange is not None
@@ -62,6 +62,9 @@ def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
         state = reference.NormState(weight, bias)
         if chain.norm == "running" and saved.stats is not None:
             state = reference.frozen(x, weight, bias, saved.stats)
+        if chain.norm == "group" and not chain.pre and saved.stats is not None and x.itemsize >= 4:
+            # Torch's gradient cancels at a large mean, and the norm of x less a constant is the same.
+            x = x - saved.stats[:, 0].to(x.dtype).view(*x.shape[:2], *[1] * (x.dim() - 2))
         steps, normalise = chain._replace(noise="", window=0), reference.normalise if exchange is None else joined
         return reference.run(steps, x, residual, state, normalise=normalise, factors=saved.factors, mask=saved.mask)
 

@@ -1,4 +1,4 @@
-"""BatchNorm over the positions that a mask keeps, in the torch that TorchScript takes. No branch reads a value."""
+"""BatchNorm over the positions that a mask keeps, in plain torch. No branch reads a value."""
 
 import torch
 import torch.nn.functional as F

@@ -52,7 +52,10 @@ def normalise(chain: Chain, x: Tensor, state: NormState, mask: Tensor | None = N
     weight, bias, mean, var, batches = state
     training, momentum = chain.norm == "batch", chain.momentum
     if chain.norm == "group" and chain.groups:
-        return laid_out_like(x, F.group_norm(x, chain.groups, weight, bias, chain.eps))
+        if x.is_contiguous() or route.captured():
+            return F.group_norm(x, chain.groups, weight, bias, chain.eps)
+        # Torch's code for channels last loses the variance at a large mean.
+        return laid_out_like(x, F.group_norm(x.contiguous(), chain.groups, weight, bias, chain.eps))
     if chain.norm == "group":
         y = F.instance_norm(x, mean, var, weight, bias, True, momentum or 0.0, chain.eps)
         # The flat view makes y's gradient contiguous. Torch misreads a channels-last one in a batch of one sample.

@@ -21,6 +21,7 @@ compiles once. A kernel can neither allocate nor raise, so `range` takes only co
 """
 
 import functools
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,6 +35,9 @@ from fastreg_kernels.cpu.record import Layout, slot_format
 from fastreg_kernels.cpu.threads import parallel_for
 
 Body = Callable[[int, int, Any], None]
+
+_address, _is_given = Tensor.data_ptr, functools.partial(operator.is_not, None)  # neither enters a Python frame
+_FAILED = "torch_parallel_for failed"
 
 
 class Code(NamedTuple):
@@ -66,7 +70,8 @@ class Launch(NamedTuple):
 
     def run(self, tasks: int, grain: int = 1) -> None:
         arguments = self.code.pack_pointers(*self.pointers) + self._packed_numbers(0)
-        parallel_for(tasks, grain, self.code.address, arguments)
+        if parallel_for(0, tasks, grain, self.code.address, arguments):
+            raise RuntimeError(_FAILED)
 
     def reusable(self, *steps: Step) -> Callable[..., None]:
         """A function that takes these steps on other tensors: the bound ones' dtypes and Nones, in their order."""
@@ -74,9 +79,10 @@ class Launch(NamedTuple):
         packed = [(tasks, grain, self._packed_numbers(stage)) for tasks, grain, stage in steps]
 
         def launch(*tensors: Tensor | None) -> None:
-            pointers = pack(*[tensor.data_ptr() for tensor in tensors if tensor is not None])
+            pointers = pack(*map(_address, filter(_is_given, tensors)))  # type: ignore[arg-type]
             for tasks, grain, numbers in packed:
-                parallel_for(tasks, grain, address, pointers + numbers)
+                if parallel_for(0, tasks, grain, address, pointers + numbers):
+                    raise RuntimeError(_FAILED)
 
         return launch
 

@@ -12,11 +12,7 @@ from fastreg_kernels.torch_internals import extension_file
 # name. Elsewhere, a lookup in torch's extension module also searches the libraries that it links.
 _LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else extension_file()
 
-_parallel_for = ctypes.CDLL(_LIBRARY).torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
-
-
-def parallel_for(tasks: int, grain: int, address: int, arguments: bytes) -> None:
-    """Call the C function at `address` with (begin, end, arguments) on shares of at least `grain` tasks."""
-    if _parallel_for(0, tasks, grain, address, arguments):
-        raise RuntimeError("torch_parallel_for failed")
+# (begin, end, grain, address, arguments) calls the C function at `address` with (begin, end, arguments) on shares of at
+# least `grain` tasks. It returns 0 unless it failed.
+parallel_for = ctypes.CDLL(_LIBRARY).torch_parallel_for
+parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]

@@ -95,16 +95,15 @@ class Pass:
         draws = like.seed is not None and chain.noise in MASKED
         self._draw = prepare_bitmap(plan.size, terms(chain.noise, chain.amount).threshold) if draws else None
         self._read_mask = None if like.mask is None else prepare_mask(like.mask, plan.channels, plan.inner)
+        self.has_bitmaps = draws or like.mask is not None
 
     def with_bitmaps(self, tensors: Any) -> tuple[Any, Kept]:
         """The tensors, with bitmaps for the seed of a dropout mask and for a norm's mask, and what the latter keeps."""
-        kept = self.kept
-        if self._draw or self._read_mask:
-            tensors = list(tensors)
-            if self._draw:
-                tensors[self._seed] = self._draw(tensors[self._seed])
-            if self._read_mask:
-                tensors[self._mask], kept = self._read_mask(tensors[self._mask])
+        tensors, kept = list(tensors), self.kept
+        if self._draw:
+            tensors[self._seed] = self._draw(tensors[self._seed])
+        if self._read_mask:
+            tensors[self._mask], kept = self._read_mask(tensors[self._mask])
         return tensors, kept
 
     def staged(self, stages: int, numbers: Numbers | None = None) -> Callable[..., None]:
@@ -130,7 +129,8 @@ def prepare_forward(chain: Chain, like: Forward) -> Launch:
     settled = chain.norm != "batch" or not (averages or chain.masked)
 
     def launch(tensors: tuple, exchange: Exchange | None) -> None:
-        (tensors, kept), partials = forward.with_bitmaps(tensors), forward.new_partials()
+        tensors, kept = forward.with_bitmaps(tensors) if forward.has_bitmaps else (tensors, forward.kept)
+        partials = forward.new_partials()
         if settled and (exchange is None or partials is None):
             return whole(*tensors, partials)
         t, numbers, count = Forward(*tensors), numbers_of(chain, *kept), kept.values
@@ -180,7 +180,8 @@ def prepare_backward(chain: Chain, like: Backward) -> Launch:
         return _grouped_backward(backward, whole, like)
 
     def launch(tensors: tuple, exchange: Exchange | None) -> None:
-        (tensors, kept), partials = backward.with_bitmaps(tensors), backward.new_partials()
+        tensors, kept = backward.with_bitmaps(tensors) if backward.has_bitmaps else (tensors, backward.kept)
+        partials = backward.new_partials()
         if not measured or (exchange is None and not chain.masked):
             return whole(*tensors, partials)
         numbers = numbers_of(chain, *kept)
