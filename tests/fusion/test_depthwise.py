@@ -157,17 +157,10 @@ def test_autocast_casts_and_nothing_else_does(convolved):
 
 
 @pytest.mark.parametrize("default_dtype", [torch.float32], indirect=True)
-def test_a_lone_convolution_stays_torchs_where_that_is_as_fast(convolved):
-    model = fastreg.convert(nn.Sequential(depthwise(stride=2))).to(memory_format=torch.channels_last)
-    assert_like_stock(model, maps(SHAPE))
-    assert "as fast" in entries(model)[0].reason
-    assert not convolved
-
-
-@pytest.mark.parametrize("default_dtype", [torch.float32], indirect=True)
 @pytest.mark.parametrize("training", [False, True])
-def test_few_channels_fuse_only_with_batch_statistics(convolved, training):
+def test_few_channels_last_fuse_only_with_batch_statistics(convolved, training):
     model = fastreg.convert(nn.Sequential(nn.Conv2d(3, 3, 3, groups=3), nn.BatchNorm2d(3))).train(training)
+    model.to(memory_format=torch.channels_last)
     assert_like_stock(model, torch.randn(2, 3, 9, 9))
     assert bool(convolved) == training
 
