@@ -71,8 +71,9 @@ class Rewriter:
 
     def _memory(self, values: Any) -> set[Any]:
         """A key for each tensor's memory. Those from outside the graph may share a storage."""
-        owners = [owner for owner in map(self._owner, _nodes_in(values)) if isinstance(example(owner), Tensor)]
-        return {owner if self._is_made_here(owner) else internals.memory_of(example(owner)) for owner in owners}
+        owners = set(map(self._owner, _nodes_in(values)))
+        given = {owner for owner in owners if not self._is_made_here(owner) and isinstance(example(owner), Tensor)}
+        return owners - given | {internals.memory_of(example(owner)) for owner in given}
 
     def _users(self, node: fx.Node) -> Iterator[fx.Node]:
         """Of this node, and of those that get their memory from it."""

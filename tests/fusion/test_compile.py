@@ -364,6 +364,27 @@ def test_one_dynamic_graph_serves_every_size(converted, launched):
     assert_like_stock(model, maps(), maps(), forward=forward)
 
 
+def test_a_converted_model_takes_new_rates_without_compiling_again():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.maps = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.Dropout(0.1))
+            self.bn, self.paths = nn.BatchNorm2d(3), nn.ModuleList(fastreg.nn.DropPath(0.1) for _ in range(2))
+            self.layer, self.drop = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.Dropout(0.1)
+
+        def forward(self, x):
+            x = (self.paths[1](self.bn(self.maps(x))) + x).relu().flatten(1, 2)
+            return self.drop((x @ x.mT).softmax(-1)) @ self.layer(x)
+
+    model, x = fastreg.convert(Block()), maps((4, 3, 8, 8))
+    forward = compiled(model)
+    for index, rate in enumerate([0.1, 0.15, 0.2, 0.35, 0.6]):
+        fastreg.set_rates(model, dropout=rate, attention_dropout=rate / 2, drop_path=rate)
+        expected = step(copy.deepcopy(model), [x])
+        with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
+            torch.testing.assert_close(step(model, [x], forward), expected)
+
+
 @pytest.mark.parametrize("converted", [False, True])
 def test_the_cumulative_average_counts_each_batch_once(converted):
     model = Net(resnet_tail, momentum=None)

@@ -147,6 +147,15 @@ def sum_that_needs_no_gradient(m, x, r):
     return m.norm(total), total
 
 
+@case("add layer_norm", "dropout", "add layer_norm")
+def an_earlier_norms_result_overwritten_in_between(m, x, r):
+    total = x + r
+    y = m.norm(total)
+    dropped = m.drop(y)
+    y.add_(1)
+    return m.norm(dropped + r), total * 2
+
+
 @case("layer_norm")
 def sum_that_is_the_norms_weight_too(m, x, r):
     total = x[0, 0] + r[0, 0]
