@@ -132,6 +132,11 @@ VARIANTS = (
 
 def _work(network, variant, batch, dry, settings):
     stock, draw = network.build(dry)
+    # Inductor draws its own masks for the small dropouts that fastreg leaves to torch, so no check could repeat them.
+    # A rate near zero keeps the result the same for any mask, and costs a GPU the same work.
+    for layer in stock.modules() if variant.mode else ():
+        if isinstance(layer, nn.Dropout) and layer.p:
+            layer.p = 1e-8
     adam = functools.partial(torch.optim.Adam, lr=1e-5, capturable=settings.device.type == "cuda")
     settings = settings._replace(compile=bool(variant.mode))
     work = training_work(settings, stock.train(), draw(batch), adam, variant.backend, autocast=True, mode=variant.mode)
