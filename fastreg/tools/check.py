@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fastreg import torch_internals as internals
 from fastreg.augment.stages import Images, plan_stages
 from fastreg.ops import route
 from fastreg.ops.augment import reference as augment_reference
@@ -129,6 +130,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"fastreg check: no check has such a name; they are: {'; '.join(CHECKS)}", file=sys.stderr)
         return 2
     print(*map(" ".join, machine.versions().items()), platform.platform(terse=True), platform.machine(), sep=", ")
+    for loss in internals.lost():
+        print(f"  slow    {loss}")
     results: list[bool] = []
     to_time = {}
     for device in map(torch.device, arguments.device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastreg
-from fastreg import cli
+from fastreg import cli, torch_internals
 from fastreg.ops import route
 from fastreg.tools import speed
 from fastreg.tools.catalogue import MAPS
@@ -34,6 +34,16 @@ def test_it_prints_versions_and_backends(capsys):
         and "threads): numba" in output
         and output.endswith("2 of 2 checks passed\n")
     )
+
+
+def test_it_says_when_a_lost_name_of_torchs_makes_fastreg_slow(capsys, monkeypatch):
+    assert "slow" not in check(capsys, "gaussian noise")[1]
+    monkeypatch.setattr(torch_internals, "_losses", {})
+    monkeypatch.setattr(torch_internals, "NAMES", [])
+    with pytest.warns(RuntimeWarning):
+        torch_internals._find("torch:_gone", bool, cost="calls take longer")
+    status, output = check(capsys, "gaussian noise")
+    assert status == 0 and "torch._gone, so in fastreg calls take longer" in output
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton takes CPU tensors only in its interpreter")
