@@ -206,6 +206,7 @@ DropoutBase: Any = torch.nn.Dropout.__base__
 check_sync_input = _find("torch.nn:SyncBatchNorm._check_input_dim")
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"  # keys of a module's __dict__
 REPLICATE = "_replicate_for_data_parallel"  # the method that copies a module for DataParallel
+TRANSFORMER_BLOCKS = "_sa_block", "_mha_block", "_ff_block"  # methods that users patch
 _GLOBAL_HOOKS = tuple(
     _find(f"torch.nn.modules.module:_global_{kind}_hooks", "lost", len, _NO_FUSION)
     for kind in ("forward", "forward_pre", "backward", "backward_pre")

@@ -1,9 +1,11 @@
 """Imports go one way, and only one module of each package knows torch's private names."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 # Each imports only from itself and from rows above it. "fastreg" is the package's own names.
@@ -55,17 +57,53 @@ def test_every_folder_has_a_level():
     assert [module for module in TREES if folder(module) == "fastreg"] == ["fastreg.__init__"]
 
 
-def test_private_names_of_torch_and_frames_stay_out():
-    def private(name):
-        root, *parts = name.removesuffix(".__file__").removesuffix("._C").split(".")  # its library is looked up there
-        return root in ("torch", "sys") and any(part[0] == "_" and part[-1] != "_" for part in parts if part)
+FRAMES = {"currentframe", "_getframe", "f_back", "f_locals", "co_names", "co_consts", "co_code", "get_instructions"}
+OWNERS = (
+    torch.Tensor,
+    torch.nn.BatchNorm2d(1),
+    torch.nn.TransformerDecoderLayer(2, 1, 1),
+    torch.fx.Node,
+    torch.fx.Graph,
+)
+# Those that torch's objects have, and those that its wrappers give a module.
+TORCHS = {name for owner in OWNERS for name in dir(owner) if re.match("_[a-z]", name)}
+GIVEN = re.compile("_fsdp|_orig_mod|_is_replica|_former_parameters|_ddp")
 
-    found = []
-    for module, tree in TREES.items():
-        attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-        if not module.endswith("torch_internals"):
-            found += [(module, name) for name in (*imports(tree), *attributes) if "(" not in name and private(name)]
-    assert found == []
+
+def trespasses(tree):
+    """Torch's private names, and any look at frames or bytecode. A class may use what it has or inherits."""
+    for node in ast.walk(tree):
+        name = getattr(node, "attr", None) or (isinstance(node, ast.Constant) and node.value)
+        if isinstance(name, str) and not (isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"):
+            yield from [name] * (name in FRAMES or name in TORCHS or bool(GIVEN.match(name)))
+    attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    for name in (*imports(tree), *attributes):
+        root, *parts = name.split(".")
+        private = root == "torch" and "(" not in name and any(re.match("_[^_]", part) for part in parts)
+        yield from [name] * (private or root == "dis" or name == "inspect.stack" or not FRAMES.isdisjoint(parts))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "inspect.currentframe()",
+        "from inspect import currentframe",
+        "sys._getframe(1)",
+        "forward.__code__.co_names",
+        "layer._parameters",
+        "vars(layer).get('_fsdp_use_orig_params')",
+        "layer._fsdp_use_orig_params",
+        "torch._C._is_tracing()",
+        "from torch._dynamo import config",
+    ],
+)
+def test_the_search_for_private_names_finds(source):
+    assert list(trespasses(ast.parse(source)))
+
+
+def test_private_names_of_torch_and_frames_stay_out():
+    outside = {module: tree for module, tree in TREES.items() if not module.endswith("torch_internals")}
+    assert [(module, name) for module, tree in outside.items() for name in trespasses(tree)] == []
 
 
 def test_kernels_is_not_a_package():

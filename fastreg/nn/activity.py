@@ -67,7 +67,7 @@ class ActivityPenalty(Module):
         global _clock
         if internals.in_backward():  # checkpointing is repeating a call that has been counted
             return input.view_as(input)
-        if getattr(self, "_is_replica", False):
+        if internals.replica_parameters(self) is not None:
             raise RuntimeError("DataParallel would lose this ActivityPenalty: use DistributedDataParallel")
         if self.training and not internals.forward_mode_is_enabled() and not torch.is_inference_mode_enabled():
             raise RuntimeError("an ActivityPenalty gets no gradient inside a reentrant checkpoint: use_reentrant=False")

@@ -48,7 +48,7 @@ def _fuses(layer: Module, x: Any) -> bool:
     """Torch's forward has the fast path for inference, and calls the blocks that a subclass or a patch replaces."""
     if not (layer.training and stock_class(type(layer)) in _OURS and isinstance(x, Tensor) and not x.is_nested):
         return False
-    patched = any(name in layer.__dict__ for name in ("_sa_block", "_mha_block", "_ff_block"))
+    patched = any(name in layer.__dict__ for name in internals.TRANSFORMER_BLOCKS)
     return not (patched or route.requested == "torch" or route.captured())
 
 

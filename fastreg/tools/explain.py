@@ -27,7 +27,7 @@ from fastreg.tools.explanation import Entry, Explanation, mode_of
 from fastreg.tools.plans import WEIGHT_NOISE, Seen, Watch, steps_of
 from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.shift import DROPOUTS, has_rate, noise_before_norms
-from fastreg.torch_internals import InstanceNormBase, wrap_calls
+from fastreg.torch_internals import CHILDREN, InstanceNormBase, wrap_calls
 from fastreg.training.monte_carlo import is_noise_layer
 from fastreg.training.wrappers import unwrapped
 
@@ -187,7 +187,7 @@ def _watch_layers(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[s
 def _origin(node: fx.Node) -> str:
     """The path of the innermost module around the node, from Dynamo's `L['model']._modules['layer1'].0.bn1`."""
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
-    parts = [part for part in re.findall(r"\w+", path)[2:] if part != "_modules"]
+    parts = [part for part in re.findall(r"\w+", path)[2:] if part != CHILDREN]
     return ".".join(parts) or (kind.__name__ if kind else node.name)
 
 
