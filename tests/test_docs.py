@@ -89,7 +89,7 @@ def test_every_flag_is_documented(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
     flags = set(re.findall(r"\[(--[\w-]+)", capsys.readouterr().out))
-    page = "pipeline.md" if command in ("train", "predict", "evaluate", "export", "ablate") else "api.md"
+    page = {"bench": "api.md", "check": "api.md", "tune": "tuning.md", "ablate": "tuning.md"}.get(command, "pipeline.md")
     assert ("--device" in flags) == (command != "export")
     assert flags <= set(re.findall(r"--[\w-]+", read(PAGES[page])))
 
@@ -106,7 +106,8 @@ def test_the_table_of_flags_is_the_recipes():
 def signature(function):
     """Without annotations or `self`."""
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"]))
+    text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"]))
+    return re.sub(r"<function (\w+) at 0x\w+>", r"F.\1", text)
 
 
 def declarations(name, value):
