@@ -89,7 +89,9 @@ def test_every_flag_is_documented(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
     flags = set(re.findall(r"\[(--[\w-]+)", capsys.readouterr().out))
-    page = {"bench": "api.md", "check": "api.md", "tune": "tuning.md", "ablate": "tuning.md"}.get(command, "pipeline.md")
+    page = {"bench": "api.md", "check": "api.md", "tune": "tuning.md", "ablate": "tuning.md"}.get(
+        command, "pipeline.md"
+    )
     assert ("--device" in flags) == (command != "export")
     assert flags <= set(re.findall(r"--[\w-]+", read(PAGES[page])))
 

@@ -14,8 +14,8 @@ NAMES = [*torch_internals.NAMES, ALLOCATOR]
 
 # Each name is taken away in a fork, before fastreg is imported. A function is also tried with another signature.
 WITHOUT_EACH = """
-import json, os, pkgutil, sys, traceback, warnings
-import numba, torch, torch.fx.experimental.symbolic_shapes, fastreg_kernels.cpu.staging
+import importlib, json, os, pkgutil, sys, traceback, warnings
+import torch, torch._dynamo, fastreg_kernels.cpu.chain, fastreg_kernels.cpu.support  # once, as they are slow
 from tests.support import python_frames
 
 resolve = pkgutil.resolve_name
@@ -30,7 +30,8 @@ def step(name, changed):
         raise AttributeError(wanted)
 
     pkgutil.resolve_name = resolve_without
-    sys.modules.pop("fastreg_kernels.torch_internals", None)
+    allocation = importlib.reload(sys.modules["fastreg_kernels.torch_internals"])
+    sys.modules["fastreg_kernels.cpu.memory"].empty_strided_cpu = allocation.empty_strided_cpu
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         from fastreg import nn, torch_internals

@@ -74,7 +74,9 @@ def trespasses(tree):
     """Torch's private names, and any look at frames or bytecode. A class may use what it has or inherits."""
     for node in ast.walk(tree):
         name = getattr(node, "attr", None) or (isinstance(node, ast.Constant) and node.value)
-        if isinstance(name, str) and not (isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "super()")):
+        if isinstance(name, str) and not (
+            isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "super()")
+        ):
             yield from [name] * (name in FRAMES or name in TORCHS or bool(GIVEN.match(name)))
     attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     for name in (*imports(tree), *attributes):

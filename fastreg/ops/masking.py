@@ -74,11 +74,13 @@ class DropFeatures(Perturb):
         x, (kind, p, axes, _) = t.x, call.settings
         if call.backend == "torch" and kind == "alpha_dropout":
             return torch.feature_alpha_dropout(x, p, True)
-        if call.backend == "torch" and axes == 2:
-            return torch.feature_dropout(x, p, True)
-        shape = _decisions(x, axes)
         if call.backend == "torch":
-            return x * x.new_empty(shape).bernoulli_(1 - p).div_(1 - p or 1)
+            return (
+                torch.feature_dropout(x, p, True)
+                if axes == 2
+                else torch.feature_dropout(x.unsqueeze(0), p, True).squeeze(0)
+            )
+        shape = _decisions(x, axes)
         return applied(call.settings, x, call.backend, Spec(shape, x.dtype, strides_for(shape)), self.seed(t))
 
 

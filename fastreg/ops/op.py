@@ -193,7 +193,7 @@ class Op:
         raise route.BackendError(f"the {asked} backend cannot run this call: {reason}")
 
     def _on_kernel(self, call: Call, t: Any, tracked: bool, inplace: bool) -> Callable[[Any], Any]:
-        device, draws = flat(t)[0].device, self._draws_anew(call, t)
+        device, draws = flat(t)[0].device, self._draws_anew(call, t) and self.expects(call, t)[-1] is not None
         if internals.modes_are_active():
 
             def run_registered(t: Any) -> Any:

@@ -71,11 +71,10 @@ def test_an_ambiguous_layout_is_read_as_torch_reads_it():
     assert nn.BatchNorm2d(4)(x).stride() == torch.nn.BatchNorm2d(4)(x).stride()
 
 
-@pytest.mark.parametrize("allowed", [(nn, torch.nn), (torch.nn, nn)])
 @pytest.mark.parametrize("names", [nn, torch.nn])
-def test_either_namesake_loads_once_both_are_allowed(allowed, names, tmp_path):
+def test_a_pickled_layer_loads_safely_once_its_class_is_allowed(names, tmp_path):
     torch.save(names.BatchNorm1d(2), tmp_path / "layer.pt")
-    with torch.serialization.safe_globals([each.BatchNorm1d for each in allowed]):
+    with torch.serialization.safe_globals([names.BatchNorm1d]):
         assert type(torch.load(tmp_path / "layer.pt")) is names.BatchNorm1d
     with pytest.raises(Exception, match="not an allowed global"):
         torch.load(tmp_path / "layer.pt")
