@@ -29,7 +29,7 @@ class Field(NamedTuple):
     first[D + h] + j].
     """
 
-    rows: Tensor  # [slices, rows, 3, W]: along the volume's three axes
+    rows: Tensor  # float32 [slices, rows, 3, W]: along the volume's three axes
     first: Tensor  # int64 [D + H]
     weights: Tensor  # [D + H, FIELD_TAPS]
 

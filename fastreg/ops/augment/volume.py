@@ -86,10 +86,11 @@ def backend_for(tensors: Sequence[Tensor], dtype: torch.dtype) -> str:
         obstacle = "there is no kernel for float64"
     elif internals.modes_are_active():
         obstacle = "a dispatch mode has to see each op"
-    if route.requested == "triton" or (route.requested == "auto" and not tensors[0].is_cpu):
-        asked, obstacle = route.requested.replace("auto", "torch"), "volumes have no Triton kernel"
-    else:
-        asked = route.requested
+    asked = route.requested
+    if asked == "triton":
+        obstacle = "volumes have no Triton kernel"
+    elif asked == "auto" and not tensors[0].is_cpu:
+        asked = "torch"
     backend = kernel_backend(asked, tensors, VOLUME_DTYPES, obstacle)
     for tensor in tensors if backend == "numba" else ():
         check_storage(tensor)

@@ -1,4 +1,4 @@
-"""The small float64 tables behind a volume's steps. They are made on the host, for the kernels and the reference."""
+"""The small tables behind a volume's steps. They are made on the host, for the kernels and the reference."""
 
 import math
 from collections.abc import Sequence
@@ -68,4 +68,4 @@ def elastic_field(size: Sequence[int], smoothness: Sequence[float], matrix: np.n
         .new_zeros(size[2], counts[2])
         .scatter_(1, first[2][:, None] + torch.arange(FIELD_TAPS, device="cpu"), weights[2])
     )
-    return Field(knots @ along.T, torch.cat(first[:2]), torch.cat(weights[:2]))
+    return Field((knots @ along.T).float(), torch.cat(first[:2]), torch.cat(weights[:2]))

@@ -37,7 +37,9 @@ _TASK_ROWS, _TASK_SLICES = 16, 64
 _SLICES_AHEAD = 3
 _VOXELS_PER_THREAD = 1 << 15
 _NO_FIELD = Field(
-    torch.zeros(1, 1, 3, 1, device="cpu"), torch.zeros(1, dtype=torch.int64, device="cpu"), torch.zeros(1, device="cpu")
+    torch.zeros(1, 1, 3, 1, dtype=torch.float32, device="cpu"),
+    torch.zeros(1, dtype=torch.int64, device="cpu"),
+    torch.zeros(1, device="cpu"),
 )
 
 # How voxels are read: as labels, as the nearest value, or as eight corners that are adjacent in pairs or are not.
@@ -127,6 +129,7 @@ def _read(a: Any, reading: str, dtype: torch.dtype, tile: Tile, i: Value) -> Val
 
 
 def _write(a: Any, reading: str, y: Buffer, column: Value, x: Value) -> None:
+    y.prefetch(column + a.patch.height * a.patch.width)  # the next slice lies too far away for the processor to foresee
     y.store(column, x if reading == LABELS else fma(x, a.gain, a.shift), first_lanes(a.patch.width - column))
 
 
@@ -138,7 +141,9 @@ def _copy_row(a: Any, reading: str, dtype: torch.dtype, start: list[Value], y: B
         with when(a.columns.per_column < 0 if backwards else a.columns.per_column > 0):
             for i in span(0, width, LANES):
                 column = minimum(i, width - LANES)  # the last vector overlaps the one before it
-                run = x.load(-column - (LANES - 1) if backwards else column)
+                first = -column - (LANES - 1) if backwards else column
+                x.prefetch(first + a.patch.ahead)
+                run = x.load(first)
                 run = shuffle(reversed(range(LANES)), run) if backwards else run
                 _write(a, reading, y, column, run if reading == LABELS else run.to(F32, signed=dtype != torch.uint16))
 
@@ -194,7 +199,7 @@ def _launch(reading: str, x: Tensor, warp: Warp, y: Tensor, **numbers: float) ->
         for size, stride, row in zip(x.shape, x.stride(), warp.matrix, strict=True)
     ]
     (depth, height, width), (rows, first, weights) = y.shape, warp.field or _NO_FIELD
-    rows, weights = rows.float().contiguous(), weights.float().contiguous()
+    rows, weights = rows.contiguous(), weights.float()
     copies = warp.exact and axes[2].stride == 1 and width >= LANES
     slack = spec.SLACK_PER_PIXEL * max(x.shape)
     ahead = sum(round(_SLICES_AHEAD * axis.per_slice) * axis.stride for axis in axes)

@@ -58,6 +58,7 @@ def _block(a: Any, step: str, block: Value) -> None:
     copy = colour.Planes(stack_buffer(torch.float32, _BLOCK), integer(1), integer(_BLOCK), count)
     for i in copy.vectors():
         mask = first_lanes(count - i)
+        y.prefetch(i + _BLOCK)
         x = _mapped(a, step, y.load(i, mask))
         if step != MEASURE:
             y.store(i, x, mask)
