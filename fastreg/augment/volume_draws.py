@@ -27,12 +27,8 @@ def _rotation(angles: Sequence[float]) -> np.ndarray:
     matrix = np.eye(3)
     for axis, angle in enumerate(angles):
         turn, i, j = np.eye(3), (axis + 1) % 3, (axis + 2) % 3
-        turn[i, i], turn[i, j], turn[j, i], turn[j, j] = (
-            math.cos(angle),
-            -math.sin(angle),
-            math.sin(angle),
-            math.cos(angle),
-        )
+        turn[i, i] = turn[j, j] = math.cos(angle)
+        turn[j, i], turn[i, j] = math.sin(angle), -math.sin(angle)
         matrix = turn @ matrix
     return matrix
 
@@ -45,29 +41,29 @@ def _corner(rng: Random | None, source: Size, size: Size, center: Size | None) -
     return [each // 2 if rng is None else rng.randint(min(each, 0), max(each, 0)) for each in spare]
 
 
+def _turn_and_zoom(options: Any, rng: Random) -> np.ndarray:
+    matrix, thickness = np.eye(3), _thickness(options)
+    if any(options.rotation_range) and rng.random() < options.rotation_p:
+        turn = _rotation([math.radians(rng.uniform(-most, most)) for most in options.rotation_range])
+        matrix = turn * thickness / thickness[:, None]  # rigid in millimetres, not in voxels
+    if (zoom := options.zoom_range) and rng.random() < options.zoom_p:
+        low, high = zoom if isinstance(zoom, tuple) else (1 - zoom, 1 + zoom)
+        factors = [rng.uniform(low, high)] * 3 if options.isotropic_zoom else [rng.uniform(low, high) for _ in range(3)]
+        matrix = matrix * [factor if axis in options.zoom_axes else 1 for axis, factor in enumerate(factors)]
+    return matrix
+
+
 def draw_warp(options: Any, rng: Random | None, source: Size, size: Size, center: Size | None) -> Warp:
     """Without `rng`, a plain crop."""
-    corner, thickness = _corner(rng, source, size, center), _thickness(options)
-    matrix, field, exact = np.eye(3), None, True
+    corner, matrix, field, flips = _corner(rng, source, size, center), np.eye(3), None, [1, 1, 1]
     if rng is not None:
-        if any(options.rotation_range) and rng.random() < options.rotation_p:
-            turn = _rotation([math.radians(rng.uniform(-most, most)) for most in options.rotation_range])
-            matrix, exact = turn * thickness / thickness[:, None], False  # rigid in millimetres, not in voxels
-        if (zoom := options.zoom_range) and rng.random() < options.zoom_p:
-            low, high = zoom if isinstance(zoom, tuple) else (1 - zoom, 1 + zoom)
-            factors = [rng.uniform(low, high) for _ in range(1 if options.isotropic_zoom else 3)]
-            matrix, exact = (
-                matrix * [factors[axis % len(factors)] if axis in options.zoom_axes else 1 for axis in range(3)],
-                False,
-            )
+        matrix = _turn_and_zoom(options, rng)
         if options.elastic and rng.random() < options.elastic_p:
-            deviation, smoothness = (amount / thickness for amount in options.elastic)
-            field, exact = (
-                tables.elastic_field(size, smoothness.tolist(), matrix * deviation, rng.getrandbits(63)),
-                False,
-            )
-        matrix = matrix * [-1 if axis in options.flip_axes and rng.random() < 0.5 else 1 for axis in range(3)]
-    middle = (np.array(size) - 1) / 2
+            deviation, smoothness = (amount / _thickness(options) for amount in options.elastic)
+            field = tables.elastic_field(size, smoothness.tolist(), matrix * deviation, rng.getrandbits(63))
+        flips = [-1 if axis in options.flip_axes and rng.random() < 0.5 else 1 for axis in range(3)]
+    exact = field is None and np.array_equal(matrix, np.eye(3))
+    matrix, middle = matrix * flips, (np.array(size) - 1) / 2
     origin = corner + middle - matrix @ middle
     return Warp(np.column_stack((matrix, origin)).tolist(), field, FILL_MODES.index(options.fill_mode), exact)
 
