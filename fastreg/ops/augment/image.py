@@ -125,6 +125,9 @@ class Augment(OverImages):
     name, Settings, Inputs, Outputs, results, uploads = "augment", Stage, Images, Augmented, 2, True
     dtypes = IMAGE_DTYPES
 
+    def draws(self, settings: Stage) -> bool:
+        return settings.random
+
     def obstacle(self, call: Call, t: Images) -> str | None:
         if t.indices is not None and t.indices.dim() != 1:
             return "the indices are not a vector"

@@ -16,6 +16,7 @@ from fastreg.ops.augment.image import IMAGE_DTYPES, Images, Stage
 from fastreg.ops.augment.launches import launch
 from fastreg.ops.augment.tables import resident
 from fastreg.ops.call import Call, arguments, from_arguments, parameters
+from fastreg.ops.layout import extent
 from fastreg_kernels import augment as spec
 
 _TENSORS = (
@@ -38,8 +39,7 @@ def kernel_backend(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch
 
 def check_storage(x: Tensor) -> None:
     """A tensor keeps its shape when its storage is freed, and a kernel would then read memory that is not its own."""
-    last = x.storage_offset() + sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)])
-    if (last + 1) * x.itemsize > x.untyped_storage().nbytes():
+    if (x.storage_offset() + extent(x)) * x.itemsize > x.untyped_storage().nbytes():
         raise RuntimeError("a tensor needs more bytes than its storage has: it was freed or resized")
 
 
