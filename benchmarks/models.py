@@ -26,7 +26,7 @@ from fastreg.tools.timing import saved_bytes
 
 RESULTS = ROOT / "benchmarks" / "results" / "models"
 HEAP_KEPT = "heap kept"
-_SETTLING_STEPS = 2  # while the heap grows to the size that it keeps
+_SETTLING_STEPS = 3  # untimed, while the heap grows to the size that it keeps
 
 
 def forward_backward(model, forward, inputs, dtype):
@@ -160,10 +160,10 @@ def _process():
 def _take_turns(processes, rounds):
     """The sides take one step each in turn, so that a change in the machine's speed affects them all alike."""
     samples = {side: [] for side in processes}
-    for _ in range(rounds):
+    for _ in range(rounds and _SETTLING_STEPS + rounds):
         for side, process in processes.items():
             samples[side].append(process.submit(time_step).result())
-    return samples
+    return {side: taken[_SETTLING_STEPS:] for side, taken in samples.items()}
 
 
 def run(name, sides, rounds, heap_kept=False):
@@ -176,7 +176,6 @@ def run(name, sides, rounds, heap_kept=False):
         if heap_kept:
             for process in processes.values():
                 process.submit(keep_freed_memory).result()
-            _take_turns(processes, _SETTLING_STEPS)
             cases[HEAP_KEPT] = _take_turns(processes, rounds)
     return cases, saved
 

@@ -128,7 +128,7 @@ def _in_steps(depthwise: Depthwise, t: DepthwiseInputs, side: Callable[..., Tens
 
 
 class _Direction(Op):
-    Settings, leaders = Settings, ("x",)
+    Settings, layout_inputs = Settings, ("x",)
 
     def obstacle(self, call: Call, t: Any) -> str | None:
         depthwise, shape = call.settings.depthwise, call.shape or ()

@@ -1,8 +1,8 @@
 """Lets an op take the layout that Inductor gives its input.
 
 Inductor moves convolutions to channels last after a graph has been traced, and would transpose there and back around
-an op that insists on the strides of the trace. So a registered op with `leaders` follows its input into channels last,
-as torch's own ops do, and Inductor is asked to lay out the op's other tensors alike.
+an op that insists on the strides of the trace. So an op with `layout_inputs` follows its input into channels last, as
+torch's own ops do, and Inductor is asked to lay out the op's other tensors alike.
 
 A call with a seed keeps the strides of the trace. They are eager's, and the numbers drawn depend on them.
 """
@@ -18,11 +18,11 @@ from fastreg.ops.call import Call, flat
 from fastreg.ops.layout import is_channels_last, memory_format, same_order, strides_for
 
 
-def _leader(op: Any, call: Call, t: Any) -> str | None:
+def _followed_input(op: Any, call: Call, t: Any) -> str | None:
     """The input that this call follows, if any."""
-    if not op.leaders or len(call.shape or ()) != 4 or getattr(t, "seed", None) is not None:
+    if not op.layout_inputs or len(call.shape or ()) != 4 or getattr(t, "seed", None) is not None:
         return None
-    return next((name for name in op.leaders if getattr(t, name, None) is not None), None)
+    return next((name for name in op.layout_inputs if getattr(t, name, None) is not None), None)
 
 
 def _in_channels_last(call: Call) -> Call:
@@ -31,7 +31,7 @@ def _in_channels_last(call: Call) -> Call:
 
 def followed(op: Any, call: Call, t: Any) -> Call:
     """The call as the kernel runs it on these tensors."""
-    if (name := _leader(op, call, t)) is None or (x := getattr(t, name)).dim() != 4:
+    if (name := _followed_input(op, call, t)) is None or (x := getattr(t, name)).dim() != 4:
         return call
     if same_order(x.shape, strides_for(x.shape), x.stride()) or memory_format(x) != torch.channels_last:
         return call
@@ -41,7 +41,8 @@ def followed(op: Any, call: Call, t: Any) -> Call:
 def _lay_out(op: Any, node: fx.Node, *args: Any) -> tuple[tuple, dict]:
     """Inductor's arguments in the layouts that the kernel will take, so that whatever computes them writes them so."""
     call, t = op.parse(fx.node.map_arg(node.args, lambda argument: argument.meta["val"]))
-    if (name := _leader(op, call, t)) and internals.inductor_has_channels_last(args[t._fields.index(name)]):
+    name = _followed_input(op, call, t)
+    if name and internals.inductor_has_channels_last(args[t._fields.index(name)]):
         call = _in_channels_last(call)
         internals.inductor_keeps_channels_last(node.users)
     laid_out = list(args)
@@ -60,5 +61,5 @@ def _enrol(op: Any) -> None:
 
 def enrol(op: Any) -> None:
     """Called as an op is traced. Importing Inductor takes seconds, so that is left to whoever compiles with it."""
-    if op.leaders and internals.inductor_is_loaded():
+    if op.layout_inputs and internals.inductor_is_loaded():
         _enrol(op)

@@ -41,7 +41,7 @@ class Op:
     dtypes: Sequence[torch.dtype] = route.FLOATS  # of the first input, where the kernels' random numbers apply
     mutable: Sequence[str] = ()  # the inputs that a call may update
     overwrites = False  # whether the first output may take the first input's memory
-    leaders: Sequence[str] = ()  # the inputs whose layout the kernel can follow under Inductor; the first given leads
+    layout_inputs: Sequence[str] = ()  # under Inductor, the kernel follows the layout of the first that is given
     uploads = False  # whether a launch keeps a table on the device
 
     def strides(self, settings: Any, x: Tensor) -> tuple[int, ...]:

@@ -105,7 +105,7 @@ def _tracking(chain: Chain, kernels: ModuleType, like: Forward) -> Launch:
 
 
 class _Direction(Op):
-    Settings, leaders = Settings, ("x", "winners")
+    Settings, layout_inputs = Settings, ("x", "winners")
 
     def obstacle(self, call: Call, t: Any) -> str | None:
         chain, shape, strides = call.settings.chain, call.shape or (), call.strides or ()
