@@ -45,8 +45,18 @@ def expm1_nonpositive(x: Value) -> Value:
     return where(underflows, -1, fma(series * r, power, power - 1))
 
 
+def _short_exp(x: Value) -> Value:
+    """`exp_nonpositive` to a few units of float32's last place, by a chain of dependent instructions half as long."""
+    rounder, reach = 1.5 * 2**23 + 127, math.log(2) / 2
+    rounded = fma(x, 1 / math.log(2), rounder)
+    r = fma(rounded - rounder, -math.log(2), x)
+    q, square = _fit(lambda v: math.expm1(v) / v if v else 1.0, -reach, reach, 4), r * r
+    series = fma(square, fma(square, fma(r, q[4], q[3]), fma(r, q[2], q[1])), fma(r, q[0], 1))  # Estrin's scheme
+    return where(x < -126 * math.log(2), 0, series * (rounded.view(I32) << 23).view(F32))
+
+
 def sigmoid(x: Value) -> Value:
-    small = exp_nonpositive(-abs(x))
+    small = (_short_exp if x.element == F32 else exp_nonpositive)(-abs(x))
     return where(x < 0, small, 1) / (small + 1)
 
 
