@@ -1,6 +1,8 @@
 import io
 import struct
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -148,9 +150,11 @@ def test_large_images_are_decoded_one_at_a_time_and_never_copied_whole(monkeypat
     monkeypatch.setattr(decoding, "_LARGE_PIXELS", 50_000)
     monkeypatch.setattr(decoding, "_STRIP_PIXELS", 3000)
     seen, rgb = set(), colours.rgb
-    monkeypatch.setattr(colours, "rgb", lambda x: seen.add((x.size, decoding._ONE_LARGE_IMAGE.locked())) or rgb(x))
-    assert read().eq(255).all()
-    assert seen == {((300, 10), True)}
+    monkeypatch.setattr(colours, "rgb", lambda x: seen.add((x.size, threading.get_ident())) or rgb(x))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(image.eq(255).all() for image in pool.map(decoding.decode, ["image"] * 8, [SIZE] * 8))
+    ((strip, _),) = seen
+    assert strip == (300, 10)
 
 
 def test_a_profile_that_is_not_of_inks_is_ignored():

@@ -1,11 +1,11 @@
 """Decodes images, however they were saved, into small upright tensors."""
 
-import contextlib
+import functools
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
@@ -26,7 +26,6 @@ _MAX_THREADS = 8
 _FILES_AT_ONCE = 256
 _STRIP_PIXELS = 2**20
 _LARGE_PIXELS = 2**24
-_ONE_LARGE_IMAGE = threading.Lock()  # larger ones are decoded one at a time, which bounds the memory
 _DRAFT_MARGIN = 3  # a JPEG is decoded at a half, a quarter or an eighth while that leaves this many times the size
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _UPRIGHT = {orientation: Image.Transpose[turn] for orientation, turn in enumerate(_TURNS, 2)}
@@ -94,6 +93,15 @@ def _shrunk(image: Image.Image, size: Size, low_bytes: Image.Image | None = None
     return DeepImage(pixels, white=1 if image.mode == "F" else 65535) if deep else pixels[0].permute(2, 0, 1)
 
 
+@functools.cache
+def _thread_for_large_images(process: int) -> ThreadPoolExecutor:
+    """One thread decodes them in turn. A lock would not bound the memory, since glibc keeps what each thread frees.
+
+    There is one for each process, because a fork copies no threads.
+    """
+    return ThreadPoolExecutor(1)
+
+
 def decode(source: Source, size: Size) -> Decoded:
     """What a network that takes `size` can use of the image."""
     if isinstance(source, Image.Image):
@@ -102,16 +110,18 @@ def decode(source: Source, size: Size) -> Decoded:
         source = path
 
     def work(open_image: opening.Opener) -> Decoded:
-        with contextlib.ExitStack() as stack:
-            stack.callback((image := open_image()).close)
-            image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
-            if image.width * image.height > _LARGE_PIXELS:
-                stack.enter_context(_ONE_LARGE_IMAGE)
-                stack.callback(image.close)  # its memory is freed before the next thread goes on
-            if not opening.has_low_bytes(image):
-                return _shrunk(image, size)
-            stack.callback((again := open_image()).close)
-            return _shrunk(image, size, opening.load_low_bytes(again))
+        def shrink() -> Decoded:
+            with closing(image):  # unlike the image's own `with`, this frees its pixels
+                if not opening.has_low_bytes(image):
+                    return _shrunk(image, size)
+                with closing(open_image()) as again:
+                    return _shrunk(image, size, opening.load_low_bytes(again))
+
+        image = open_image()
+        image.draft(None, (_DRAFT_MARGIN * max(size),) * 2)
+        if image.width * image.height <= _LARGE_PIXELS:
+            return shrink()
+        return _thread_for_large_images(os.getpid()).submit(shrink).result()
 
     return opening.read(os.fspath(source), work)
 
