@@ -19,7 +19,8 @@ from fastreg.pipeline.recipes import RECIPES, Recipe
 MAX_DENSE_WEIGHTS = 2**28  # 4 GiB with their gradients and Adam's moments
 _PATCH = 4  # the side of the whitened network's first filters
 
-# A layer is falsy where the recipe leaves it out. In every network, "features" is the last hidden activation.
+# Named layers. One that the recipe leaves out is 0 or False.
+# In every network, "features" is the last hidden activation.
 Layers = Iterator[tuple[str, torch.nn.Module | float]]
 
 
@@ -97,7 +98,7 @@ def _vgg(nn: ModuleType, recipe: Recipe, shape: tuple[int, ...], classes: int) -
 
 
 def _whitened(nn: ModuleType, recipe: Recipe, shape: tuple[int, ...], classes: int) -> Layers:
-    """A first layer that is not trained spares the second, the costliest, its input's gradient."""
+    """The first layer is frozen, so the second, which is the costliest, need not compute its input's gradient."""
     channels, height, width = shape
     if min(height, width) < 16:
         raise PipelineError(

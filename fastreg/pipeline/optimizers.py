@@ -11,7 +11,7 @@ from fastreg.pipeline import pretrained
 from fastreg.pipeline.recipes import Recipe
 
 _WARM_UP = 0.1
-_NEW_LAYER_GAIN = 30  # the last layer of a pretrained network has all to learn, and the others much to forget
+_NEW_LAYER_GAIN = 30  # the new last layer starts from zero, while pretrained layers should change little
 
 
 def learning_rate(recipe: Recipe, step: int, steps: int) -> float:

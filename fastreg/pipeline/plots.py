@@ -79,12 +79,13 @@ def draw_confusion(report: dict[str, Any], shown: list[int]) -> bytes:
 def draw_mistakes(report: dict[str, Any], images: np.ndarray) -> bytes:
     """The report's worst mistakes. `images` is (N, C, H, W), as the network saw them, with white at about 1."""
     names, rows = _class_names(report), math.ceil(len(images) / _MISTAKES_IN_A_ROW)
-    figure = Figure((2 * _MISTAKES_IN_A_ROW, 0.5 + 2.5 * rows), layout="constrained")
+    columns = max(2, min(len(images), _MISTAKES_IN_A_ROW))
+    figure = Figure((2 * columns, 0.5 + 2.5 * rows), layout="constrained")
     wrong = round((1 - report["accuracy"]) * report["images"])
     title = f"The worst {len(images)} of {wrong:,} mistakes" if wrong > len(images) else "Every mistake"
     figure.suptitle(f"{title if wrong else 'No mistakes'} in {report['images']:,} images")
     for place, (mistake, image) in enumerate(zip(report["worst"], images, strict=True), 1):
-        axes = figure.add_subplot(rows, _MISTAKES_IN_A_ROW, place)
+        axes = figure.add_subplot(rows, columns, place)
         if (dark := image.min()) < -0.25:  # standardised values
             image = (image - dark) / max(image.max() - dark, 1e-6)
         axes.imshow((image.transpose(1, 2, 0) if len(image) == 3 else image[0]).clip(0, 1), cmap="gray", vmin=0, vmax=1)

@@ -16,7 +16,7 @@ RECALIBRATION_IMAGES = 6400
 
 
 def batches(split: Split, batch: int) -> Iterator[Split]:
-    """Every image once. The remainder is spread over the batches, since BatchNorm cannot measure a lone image."""
+    """Every image once. The remainder is spread over the batches, since BatchNorm needs two images or more."""
     start = 0
     for labels in split.labels.tensor_split(max(1, len(split.labels) // batch)):
         yield split.take(slice(start, start := start + len(labels)))

@@ -35,7 +35,7 @@ AUGMENTATIONS: dict[str, dict[str, Any]] = {
 
 _STEPS_PER_CHECK = 32  # reading the loss waits for the device, and for the other processes
 _WHITENING_IMAGES, _WHITENING_VALUES = 256, 2**22  # at most
-_COMPILE_PIXELS = 10**8
+_COMPILE_PIXELS = 4 * 10**7  # 25 steps of 32 images at 224x224: about where mobile networks repay the compilation
 _WEIGHTS, _ORDER, _NOISE = range(3)
 
 
@@ -134,20 +134,22 @@ class Trainer:
                 layer.eval()
 
     def _warm_up(self) -> None:
-        """A pass that changes nothing. Kernels compile in it, and DistributedDataParallel settles on the order in
-        which it sums gradients, which would otherwise differ in the first step after a resume."""
+        """Run one batch forward and backward without changing the model, so that everything compiles now.
+
+        DistributedDataParallel sums gradients in another order after its first pass. Without this, the first step
+        after a resume would round differently from an unbroken run's.
+        """
         self._train_mode()
         buffers = [buffer.clone() for buffer in self.model.buffers()]
         try:
             with self.backend():
                 self._backward(torch.arange(self.share, device=self.group.device))
         except (RuntimeError, AssertionError) as error:
-            if not self.settings.pretrained:
+            model, shape = self.settings.model, self.classifier.preprocess.inputs.shape
+            if not self.settings.pretrained or shape[1:] == (size := pretrained.image_size(model),) * 2:
                 raise
-            shape = self.classifier.preprocess.inputs.shape  # many of timm's networks have a smallest size
-            raise PipelineError(
-                f"{self.settings.model} fails on images of shape {shape} ({first_line(error)}): "
-                f"it was made for --image-size {pretrained.image_size(self.settings.model)}"
+            raise PipelineError(  # many of timm's networks take only some sizes
+                f"{model} fails on images of shape {shape} ({first_line(error)}): it was made for --image-size {size}"
             ) from error
         for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
             buffer.copy_(saved)

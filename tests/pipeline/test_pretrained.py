@@ -6,11 +6,13 @@ import torch
 
 import fastreg
 from fastreg.cli import main
-from fastreg.pipeline import load
+from fastreg.fusion.compile import compile_backend
+from fastreg.pipeline import load, trainer
 from fastreg.pipeline.models import build_model
 from fastreg.pipeline.optimizers import build_optimizers
 from fastreg.pipeline.recipes import RECIPES
 from fastreg.pipeline.settings import resolve
+from tests.pipeline.test_resume import assert_same_run, interrupt_at
 from tests.pipeline.toy import write_photos
 
 timm = pytest.importorskip("timm")
@@ -54,6 +56,36 @@ def test_resnet18_is_fine_tuned_and_then_needs_no_download(train, monkeypatch, c
         assert main(["train", "--resume", "--out", str(run.path), "--device", "cpu"]) == 0
 
 
+@pytest.fixture
+def untrained(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
+
+
+def test_a_compiled_run_compiles_once_learns_alike_and_resumes_exactly(train, untrained, monkeypatch):
+    write_photos("photos", 9)  # 21 training images: two batches and a remainder
+    flags = ["--data", "photos", "--model", "timm/test_efficientnet", "--image-size", "32", "--batch-size", "8"]
+    flags += ["--epochs", "2", "--precision", "float32", "--device", "cpu"]
+    graphs, compile = [], torch.compile
+
+    def counting(model, backend, **options):
+        assert backend == "fastreg"
+        return compile(model, backend=lambda *graph: graphs.append(1) or compile_backend(*graph), **options)
+
+    monkeypatch.setattr(torch, "compile", counting)
+    with fastreg.backend("torch"):
+        plain = train(*flags)
+        assert not graphs
+        monkeypatch.setattr(trainer, "_COMPILE_PIXELS", 2 * 16 * 32**2)
+        compiled = train(*flags)
+        assert len(graphs) == 1 and "compiled" in compiled.printed
+        torch.testing.assert_close(compiled.weights, plain.weights, rtol=1e-3, atol=1e-4)
+        interrupt_at(monkeypatch, trainer.Trainer, "run_epoch", 2)
+        assert main(["train", *flags, "--out", "broken"]) == 130
+        assert_same_run(train("--resume", "--device", "cpu", out="broken"), compiled)
+    torch.compiler.reset()
+
+
 def test_class_folders_choose_the_recipe():
     def recipe(**given):
         return resolve({"data": "photos"} | given, CPU).recipe
@@ -63,10 +95,8 @@ def test_class_folders_choose_the_recipe():
     assert (recipe(data="sample"), recipe(data="sample", model=f"timm/{RESNET}")) == ("reference", "finetune")
 
 
-def test_a_network_gets_the_image_size_that_it_was_trained_on(refused, toy, monkeypatch):
+def test_a_network_gets_the_image_size_that_it_was_trained_on(refused, toy, untrained):
     assert resolve({"model": "timm/eca_halonext26ts"}, CPU).image_size == 256
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))
     flags = ["--model", "timm/eca_halonext26ts", "--image-size", "40", "--impl", "torch", "--batch-size", "2"]
     assert "it was made for --image-size 256" in refused("train", *toy[:2], *flags)
 

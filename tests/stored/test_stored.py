@@ -14,7 +14,8 @@ from torch.testing import assert_close
 
 import fastreg
 from fastreg.cli import main
-from fastreg.pipeline import ablation, data, scoring
+from fastreg.pipeline import ablation, data, scoring, used_files
+from fastreg.pipeline.folder import RunFolder
 from fastreg.pipeline.settings import Settings
 
 
@@ -78,6 +79,12 @@ def test_a_run_is_evaluated_on_the_test_set_that_it_had(release, tmp_path):
     metrics, report = read(release / "metrics.json"), read(tmp_path / "report.json")["report"]
     assert (report["accuracy"], report["images"]) == (metrics["test_accuracy"], metrics["data"]["test_images"])
     assert report["loss"] == pytest.approx(metrics["test_loss"], rel=1e-4)
+
+
+@holding("split.csv")
+def test_a_runs_list_of_files_tells_which_were_held_out(release):
+    test, learned = used_files.read(RunFolder(release))
+    assert (test.total(), len(learned)) == (14, 6)
 
 
 @holding("ablation.json")
