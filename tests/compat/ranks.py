@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastreg
 from fastreg import nn
+from fastreg.ops import memo
 from fastreg.ops.launcher import Launcher
 from tests.compat.subjects import assert_close, maps, norm, ramp
 
@@ -49,6 +50,7 @@ def check(model, stock, x, sizes, backends=("numba", "numba"), call=None):
     model.zero_grad(), stock.zero_grad()
     expected, share = stock(x), own(x, sizes).detach().requires_grad_(x.requires_grad)
     expected.backward(ramp(expected))
+    memo.forget()  # a bound call would bypass the mock
     with (
         fastreg.backend(backends[dist.get_rank()]),
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,

@@ -84,7 +84,7 @@ def dropout(device):
 
 def max_pool(device):
     for sample in samples("max_pool2d", device):
-        options = sample.kwargs | {"return_indices": False}
+        options = sample.kwargs | {"return_indices": False, "kernel_size": 3, "stride": 2}  # the samples' are oblong
         settings = [options[key] for key in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")]
         step = table.FUNCTIONS[torch.max_pool2d](*settings)
         if not isinstance(step, str) and sample.input.dim() == 4:

@@ -58,8 +58,10 @@ def test_relative_accuracy_from_near_zero_upwards(device, kind, dtype):
 
 @pytest.mark.parametrize("kind", RELATIVE)
 def test_extremes(device, kind):
-    for value in (NAN, INF, -INF, 3e38, -3e38, 100, -100, 20, -20):  # one by one: torch's vector code differs at NaN
-        for ours, theirs in both_sides(kind, torch.tensor([float(value)], device=device)):
+    # At NaN, torch's code for vectors and for single values differ. Since 2.16 ELU's both do what its vectors did.
+    count = 64 if kind == "elu" else 1
+    for value in (NAN, INF, -INF, 3e38, -3e38, 100, -100, 20, -20):
+        for ours, theirs in both_sides(kind, torch.full((count,), float(value), device=device)):
             torch.testing.assert_close(ours, theirs.float(), rtol=1e-6, atol=1e-7, equal_nan=True)
 
 

@@ -5,8 +5,9 @@ call other formulas and read its module's numbers. `bound` gives it a backend's 
 time and emits vector instructions, and on a GPU Triton compiles its source. Nothing here imports Numba or Triton.
 """
 
-import dis
+import ast
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
@@ -38,7 +39,8 @@ m = cast(Primitives, None)  # until a formula is bound
 def bound(formula: Formula, primitives: ModuleType) -> Any:
     """A copy of the formula over these primitives, whose `function` and `constant` make Python's fit for a kernel."""
     scope = {"__name__": formula.__module__, "m": primitives, "Value": primitives.Value}
-    for name in {step.argval for step in dis.get_instructions(formula) if step.opname == "LOAD_GLOBAL"} - {"m"}:
+    names = {node.id for node in ast.walk(ast.parse(inspect.getsource(formula))) if isinstance(node, ast.Name)}
+    for name in (names & formula.__globals__.keys()) - scope.keys():
         value = formula.__globals__[name]
         scope[name] = bound(value, primitives) if callable(value) else primitives.constant(value)
     return primitives.function(FunctionType(formula.__code__, scope))

@@ -72,7 +72,7 @@ def elu(x: Value, slope: Value) -> Value:
 
 
 def elu_gradient(x: Value, slope: Value, grad: Value) -> Value:
-    return m.where(x <= 0, grad * slope * m.exp_nonpositive(x), grad)
+    return m.where(x > 0, grad, grad * slope * m.exp_nonpositive(x))
 
 
 def hardsigmoid(x: Value, slope: Value) -> Value:
