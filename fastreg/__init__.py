@@ -6,6 +6,7 @@ from fastreg.ops.route import BackendError, backend
 from fastreg.tools.compare import compare
 from fastreg.tools.convert import convert, revert
 from fastreg.tools.explain import explain
+from fastreg.tools.tuning import tune
 from fastreg.training import EarlyStopping, mc_dropout, penalty, proximal_l1, recalibrate, weight_noise, weights
 from fastreg.training.rates import set_rates
 
@@ -28,4 +29,5 @@ __all__ = [
     "revert",
     "compare",
     "explain",
+    "tune",
 ]

@@ -14,6 +14,7 @@ COMMANDS = {
     "evaluate": ("fastreg.pipeline.evaluate", "score a run class by class, on its own test set or on other data"),
     "export": ("fastreg.pipeline.export", "write a run's model as an ONNX file, with its class names"),
     "predict": ("fastreg.pipeline.predict", "print each image's path, class and probability, separated by tabs"),
+    "tune": ("fastreg.pipeline.tune", "search for the regularizers that help, and print the flags to train with"),
     "ablate": ("fastreg.pipeline.ablate", "show what each regularizer buys"),
     "bench": ("fastreg.bench.command", "time the kernels against stock torch"),
     "check": ("fastreg.tools.check", "verify every kernel against float64 on this machine"),
@@ -23,6 +24,7 @@ EXAMPLES = {  # bench sets its own
     "evaluate": "runs/mine --data more-photos",
     "export": "runs/mine model.onnx",
     "predict": "runs/mine cat.jpg new-photos --top-k 3",
+    "tune": "--data photos --trials 10",
     "ablate": "--seeds 1 --epochs 10",
     "check": "dropout --device cpu",
 }

@@ -1,14 +1,13 @@
 """Trains one network under each regularizer in turn, and measures what each buys."""
 
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from fastreg.pipeline import scoring
-from fastreg.pipeline.errors import PipelineError
+from fastreg.pipeline import scoring, variants
 from fastreg.pipeline.trainer import Record, Trainer
+from fastreg.tools.tuning.runner import Run, Watch
 
 # A half-width reference network, at a rate that lets it overfit within its epochs.
 PLAIN: dict[str, Any] = {
@@ -58,26 +57,21 @@ def _share(masks: list[Tensor]) -> float:
     return sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
 
 
-def measure(trainer: Trainer, advance: Callable[[], None]) -> Record:
+def measure(trainer: Trainer, watch: Watch) -> Run:
     """Train to the end. Training images are scored like the others, clean and in eval mode, so that the gap is fair."""
-    if trainer.validation is None:
-        raise PipelineError("no class has a training image to spare for validation")
     # A stratified split is in the order of its classes.
     probe = trainer.train.take(slice(_TRAINING_PROBE))
     if trainer.settings.stratify:
         probe = scoring.sample(trainer.train, _TRAINING_PROBE)
     trainer.watched["train"] = probe
-    while not trainer.finished:
-        trainer.run_epoch()
-        advance()
-    saved_epoch = trainer.keep_best()
+    saved_epoch = variants.fit(trainer, watch)
     model, scores = trainer.scores(trainer.watched | {"test": trainer.test})
     silent: list[Tensor] = []
     with model.network.get_submodule("features").register_forward_hook(
         lambda _, __, output: silent.append(output == 0)
     ):
-        scoring.score(model, trainer.validation, "validation", trainer.share)
-    return {
+        scoring.score(model, trainer.watched["validation"], "validation", trainer.share)
+    record = {
         "seed": trainer.settings.seed,
         "saved_epoch": saved_epoch,
         **scores,
@@ -86,18 +80,23 @@ def measure(trainer: Trainer, advance: Callable[[], None]) -> Record:
         "activation_sparsity": _share(silent),
         "curves": {key: [round(record[key], 4) for record in trainer.history] for key in scores if "test" not in key},
     }
+    return Run(scores["validation_loss"], record=record)
 
 
 def summarise(runs: list[Record]) -> dict[str, str]:
-    """A variant's row of the table: means over seeds, and the standard deviation of the accuracy."""
+    """A variant's row of validation scores: means over seeds, and the standard deviation of the accuracy.
+
+    It has no test score, which would invite choosing a regularizer on the test set.
+    """
 
     def mean(key: str) -> float:
         return statistics.fmean(run[key] for run in runs)
 
-    spread = f" ± {100 * statistics.stdev(run['test_accuracy'] for run in runs):.1f}" if len(runs) > 1 else ""
+    accuracies = [100 * run["validation_accuracy"] for run in runs]
+    spread = f" ± {statistics.stdev(accuracies):.1f}" if len(runs) > 1 else ""
     return {
-        "Test accuracy, %": f"{100 * mean('test_accuracy'):.1f}{spread}",
-        "Test loss": f"{mean('test_loss'):.3f}",
+        "Accuracy, %": f"{statistics.fmean(accuracies):.1f}{spread}",
+        "Loss": f"{mean('validation_loss'):.3f}",
         "Gap, points": f"{100 * mean('gap'):.1f}",
         "Weights near 0, %": f"{100 * mean('weight_sparsity'):.0f}",
         "Activations at 0, %": f"{100 * mean('activation_sparsity'):.0f}",

@@ -27,7 +27,11 @@ RUNS = Path("runs")
 CHECKPOINT, WEIGHTS, CURVES, METRICS = "checkpoint.pt", "weights.pt", "curves.png", "metrics.json"
 SPLIT, CONFUSION, MISTAKES, REPORT = "split.csv", "confusion.png", "mistakes.png", "report.json"
 ABLATION_FIGURE, ABLATION_RESULTS = "ablation.png", "ablation.json"
-OUTPUTS = (CHECKPOINT, WEIGHTS, CURVES, METRICS, SPLIT, CONFUSION, MISTAKES, REPORT, ABLATION_FIGURE, ABLATION_RESULTS)
+TUNING_FIGURE, TUNING_RESULTS = "tuning.png", "tuning.json"
+OUTPUTS = (
+    *(CHECKPOINT, WEIGHTS, CURVES, METRICS, SPLIT, CONFUSION, MISTAKES, REPORT),
+    *(ABLATION_FIGURE, ABLATION_RESULTS, TUNING_FIGURE, TUNING_RESULTS),
+)
 
 
 def newest_default(command: str) -> int:

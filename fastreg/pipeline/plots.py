@@ -137,7 +137,7 @@ def draw_ablation(runs: dict[str, list[dict[str, Any]]]) -> bytes:
 
     bottom.suptitle("The weights kept: the mean, and a tick for each seed")
     titles = {
-        "test_accuracy": "Test accuracy, %",
+        "validation_accuracy": "Validation accuracy, %",
         "gap": "Gap: training minus validation accuracy, points",
         "weight_sparsity": f"Weights within {NEAR_ZERO} of zero, %",
         "activation_sparsity": "Last hidden layer's activations at zero, %",

@@ -16,6 +16,7 @@ def test_every_variant_is_trained_tabulated_and_drawn(toy, capsys, refused):
     printed, results = capsys.readouterr().out, json.loads(Path("runs/ablate-1/ablation.json").read_text())
     runs = results["runs"]
     assert len(runs) == 13
+    assert "Validation" in printed and "Test" not in printed and "…" not in printed
     assert matplotlib.image.imread("runs/ablate-1/ablation.png").std() > 0
     for name, (first, second) in runs.items():
         assert any(line.split("  ")[1:2] == [name] for line in printed.splitlines())
@@ -28,15 +29,15 @@ def test_every_variant_is_trained_tabulated_and_drawn(toy, capsys, refused):
 
 
 def test_the_table_gives_the_mean_and_standard_deviation():
-    run = {"test_loss": 0.5, "gap": 0.1, "weight_sparsity": 0.25, "activation_sparsity": 0.75}
-    runs = [run | {"test_accuracy": accuracy} for accuracy in (0.8, 0.82, 0.84)]
+    run = {"validation_loss": 0.5, "gap": 0.1, "weight_sparsity": 0.25, "activation_sparsity": 0.75}
+    runs = [run | {"validation_accuracy": accuracy} for accuracy in (0.8, 0.82, 0.84)]
     assert list(ablation.summarise(runs).values()) == ["82.0 ± 2.0", "0.500", "10.0", "25", "75"]
-    assert ablation.summarise(runs[:1])["Test accuracy, %"] == "80.0"
+    assert ablation.summarise(runs[:1])["Accuracy, %"] == "80.0"
 
 
 def test_the_published_ablation_is_of_these_variants():
     published = json.loads((ROOT / "benchmarks" / "results" / "training_ablation.json").read_bytes())
-    page = (ROOT / "docs" / "training-results.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "tuning.md").read_text(encoding="utf-8")
     assert published["variants"] == ablation.VARIANTS
     assert published["settings"].items() >= ablation.PLAIN.items()
     for name, runs in published["runs"].items():

@@ -92,7 +92,7 @@ def test_an_ablation_gives_its_settings_and_its_table(release):
     results = read(release / "ablation.json")
     assert Settings(**results["settings"] | results["variants"]["dropout"]).dropout == 0.5
     for (run,) in results["runs"].values():
-        assert float(ablation.summarise([run])["Test loss"]) == round(run["test_loss"], 3)
+        assert float(ablation.summarise([run])["Loss"]) == round(run["validation_loss"], 3)
 
 
 @holding("modules.pt")

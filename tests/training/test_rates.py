@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import fastreg
+from fastreg.training.rates import kinds_of_rate
 
 DROPOUT, ATTENTION, PATH = 0.11, 0.22, 0.3
 
@@ -139,6 +140,41 @@ def test_a_schedule_reaches_a_converted_model():
     model, x = fastreg.convert(nn.Sequential(nn.ReLU(), nn.Dropout(0.5))), torch.ones(200, 100)
     for rate in (0.5, 0.5, 0.5, 0.1, 0.0, 0.9):
         assert float((fastreg.set_rates(model, dropout=rate)(x) == 0).float().mean()) == pytest.approx(rate, abs=0.02)
+
+
+def timms_vit():
+    vit = pytest.importorskip("timm.models.vision_transformer").VisionTransformer
+    return vit(8, 4, num_classes=2, embed_dim=8, depth=2, num_heads=2, drop_path_rate=0.1), torch.randn(4, 3, 8, 8)
+
+
+def torchvisions_blocks():
+    models = pytest.importorskip("torchvision.models")
+    blocks = [models.convnext.CNBlock(4, 1.0, 0.1) for _ in range(2)]
+    encoder = models.vision_transformer.EncoderBlock(2, 8, 8, 0.1, 0.1)
+    return nn.Sequential(*blocks, nn.Flatten(2), encoder), torch.randn(4, 4, 2, 4)
+
+
+def hugging_faces_bert():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(**SMALL | {"num_hidden_layers": 1}, intermediate_size=8)
+    return transformers.BertModel(config), torch.randint(1, 16, (2, 5))
+
+
+@pytest.mark.parametrize("build", [timms_vit, torchvisions_blocks, hugging_faces_bert])
+def test_a_schedule_does_not_compile_a_converted_model_again_and_again(build):
+    torch.compiler.reset()
+    model, x = build()
+    compiled = torch.compile(fastreg.convert(model).train(), backend="fastreg")
+    # timm calls torch's attention function itself, and Dynamo compiles that anew for each rate.
+    kinds = kinds_of_rate(model) - ({"attention_dropout"} if build is timms_vit else set())
+    for step in range(1, 12):
+        fastreg.set_rates(model, **dict.fromkeys(kinds, step / 20))
+        torch.manual_seed(step)
+        expected = model(x)[0]
+        torch.manual_seed(step)
+        with torch.compiler.set_stance("fail_on_recompile" if step > 2 else "default"):
+            torch.testing.assert_close(compiled(x)[0], expected)
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize(
