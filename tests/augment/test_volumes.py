@@ -291,6 +291,7 @@ def test_gradients_and_export():
     module = VolumeAugment(4, **GEOMETRY, **INTENSITY, fill_mode="reflect")
     x = torch.randn(1, 1, 4, 5, 6, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: torch.manual_seed(0) and module(x), x, fast_mode=True)
+    assert torch.func.grad(lambda x: module(x).square().sum())(x).isfinite().all()
     x = x.detach().float()
     assert torch.equal(torch.export.export(module.eval(), (x,)).module()(x + 1), module(x + 1))
 

@@ -62,7 +62,7 @@ def elastic_field(size: Sequence[int], smoothness: Sequence[float], matrix: np.n
     noise = torch.randn(
         3, math.prod(counts), generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
     )
-    knots = torch.from_numpy(matrix @ noise.numpy()).view(3, *counts).permute(1, 2, 0, 3)
+    knots = (torch.from_numpy(matrix) @ noise.double()).view(3, *counts).permute(1, 2, 0, 3)
     along = (
         weights[2]
         .new_zeros(size[2], counts[2])
