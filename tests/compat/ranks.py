@@ -176,8 +176,9 @@ def compiled():
 def train(wrap, synchronised):
     """Three steps on two ranks. Without synchronisation, one process takes the two halves in turn."""
     layers = [nn.Conv2d(3, 3, 1), norm(), nn.ReLU(), nn.Conv2d(3, 3, 1), norm()]
-    model, stock = pair(*layers)
-    model = wrap(model if synchronised else fastreg.convert(copy.deepcopy(stock)))
+    _, stock = pair(*layers)
+    model = copy.deepcopy(stock)  # DistributedDataParallel refuses torch's SyncBatchNorm on a CPU
+    model = wrap(fastreg.convert(nn.SyncBatchNorm.convert_sync_batchnorm(model) if synchronised else model))
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, stock)]
     for _ in range(3):
         x = maps(shape=(4, 3, 4, 4)).detach()
