@@ -10,7 +10,7 @@ from fastreg.tools.tuning import tune
 from fastreg.training import EarlyStopping, mc_dropout, penalty, proximal_l1, recalibrate, weight_noise, weights
 from fastreg.training.rates import set_rates
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BackendError",
     "EarlyStopping",

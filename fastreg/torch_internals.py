@@ -301,6 +301,9 @@ def uncompiled(function: Function) -> Function:
     return function
 
 
+torch_is_watched = uncompiled(torch_is_watched)  # a Sequential asks it from a frame that Dynamo has given up
+
+
 def symbol_value(symbol: Any) -> float:
     """The number that it stands for in this trace, without a guard on it."""
     return symbol.node.hint

@@ -16,6 +16,7 @@ from fastreg.ops.depthwise import DepthwiseInputs, plan_depthwise
 from fastreg.ops.watching import Watcher
 
 
+@internals.uncompiled
 def general_interception(tracing: bool) -> str | None:
     """Why every layer has to be called just now. `tracing` is whether Dynamo is."""
     if internals.all_module_calls_are_watched():
@@ -34,7 +35,7 @@ def _call_each(layers: Iterable[nn.Module], x: Any, reason: str, watcher: Watche
     return x
 
 
-def _run_chain(part: ChainPart, x: Tensor, tracing: bool, watcher: Watcher | None) -> Any:
+def _run_chain(part: ChainPart, x: Tensor, watcher: Watcher | None) -> Any:
     layers, _, call, chain, norm, state, synchronised, exposed = part
     assert call is not None
     if (taken := x if norm is None else table.norm_input(norm, x)) is None:
@@ -42,7 +43,7 @@ def _run_chain(part: ChainPart, x: Tensor, tracing: bool, watcher: Watcher | Non
     if synchronised:
         call = call.but(Settings(chain, table.process_group(norm, x)))
     inputs = taken, None, *state, None, None, None
-    bound = chain_op.plan(call, inputs) if tracing else memo.find(chain_op.bind, call, inputs)
+    bound = chain_op.plan(call, inputs) if is_dynamo_compiling() else memo.find(chain_op.bind, call, inputs)
     if bound.reason:
         return _call_each(layers, x, bound.reason, watcher)
     if watcher is not None:
@@ -52,7 +53,7 @@ def _run_chain(part: ChainPart, x: Tensor, tracing: bool, watcher: Watcher | Non
     return bound.run(inputs)
 
 
-def _run_depthwise(part: DepthwisePart, x: Tensor, tracing: bool, watcher: Watcher | None) -> Any:
+def _run_depthwise(part: DepthwisePart, x: Tensor, watcher: Watcher | None) -> Any:
     layers, convolution, depthwise, head, tail, apart = part
     reason: str | None
     if not x.is_cpu or x.dim() != 4:
@@ -67,18 +68,18 @@ def _run_depthwise(part: DepthwisePart, x: Tensor, tracing: bool, watcher: Watch
     if reason:
         if watcher is not None:
             watcher.left_alone([convolution], reason)
-        return _run_parts(apart, x, tracing, watcher)
+        return _run_parts(apart, x, watcher)
     if watcher is not None:
         watcher.joined(layers)
     return run()
 
 
-def _run_parts(parts: Sequence[Part], x: Any, tracing: bool, watcher: Watcher | None) -> Any:
+def _run_parts(parts: Sequence[Part], x: Any, watcher: Watcher | None) -> Any:
     for part in parts:
         if isinstance(part, DepthwisePart) and isinstance(x, Tensor):
-            x = _run_depthwise(part, x, tracing, watcher)
+            x = _run_depthwise(part, x, watcher)
         elif isinstance(part, ChainPart) and part.call is not None and isinstance(x, Tensor):
-            x = _run_chain(part, x, tracing, watcher)
+            x = _run_chain(part, x, watcher)
         else:
             x = _call_each(part.layers, x, part.reason if isinstance(part, ChainPart) else "", watcher)
     return x
@@ -96,7 +97,7 @@ def run_layers(owner: nn.Module, layers: Sequence[nn.Module], x: Any) -> Any:
     while start < len(layers):
         parts, stop, _ = kept_stretch(owner, layers, start) if keeps else read_stretch(layers, start)
         if parts:
-            x = _run_parts(parts, x, tracing, watcher)
+            x = _run_parts(parts, x, watcher)
         if stop < len(layers):
             if watcher is not None and (reason := interception(layers[stop])):
                 watcher.left_alone([layers[stop]], reason)

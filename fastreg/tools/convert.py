@@ -26,6 +26,8 @@ def forward_for(module: torch.nn.Module) -> Forward | None:
         return nn.Sequential.forward
     if kind in STAND_INS and STAND_INS[kind].forward is not kind.forward:
         return STAND_INS[kind].forward
+    if foreign.is_timm_attention(module):
+        return foreign.timm_attention
     return huggingface.attention if huggingface.attends(module) else foreign.forward_for(kind)
 
 

@@ -21,7 +21,7 @@ from fastreg.fusion.convert import installed
 from fastreg.fusion.stretches import is_fusing_sequential
 from fastreg.nn.standin import stock_class
 from fastreg.ops.depthwise import DepthwiseInputs, plan_depthwise, run_depthwise
-from fastreg.tools import huggingface
+from fastreg.tools import foreign, huggingface
 from fastreg.tools.convert import convert, modules_of
 from fastreg.tools.explanation import Entry, Explanation, mode_of
 from fastreg.tools.plans import WEIGHT_NOISE, Seen, Watch, steps_of
@@ -41,7 +41,8 @@ _COMPILING = 'Compiling with backend="fastreg"'
 
 def is_attention(layer: Module) -> bool:
     """Whether `convert` sends the layer to attention's kernel."""
-    return stock_class(type(layer)) is torch.nn.MultiheadAttention or huggingface.attends(layer)
+    torchs = stock_class(type(layer)) is torch.nn.MultiheadAttention
+    return torchs or huggingface.attends(layer) or foreign.is_timm_attention(layer)
 
 
 def _is_listed(layer: Module) -> bool:

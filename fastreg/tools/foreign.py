@@ -3,10 +3,13 @@
 Each keeps its layer's arithmetic, dtypes and strides, and leaves to the layer's own class what it has no kernel for.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from fastreg.fusion import norm_act
 from fastreg.fusion.convert import Forward
@@ -100,6 +103,30 @@ def stochastic_depth(self: Any, input: Tensor) -> Tensor:
     if not isinstance(input, Tensor) or self.mode not in ("row", "batch"):
         return _own(self, input)
     return drop_samples(input, self.p, self.training, True, self.mode)
+
+
+class Attending(TorchFunctionMode):
+    """Inside, a call of torch's attention function is a call of this one."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return (self.function if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+
+
+def is_timm_attention(layer: Any) -> bool:
+    """Those that can call torch's attention function have a flag for it."""
+    in_timm = type(layer).__module__.startswith("timm.")
+    return in_timm and "fused_attn" in vars(layer) and isinstance(getattr(layer, "attn_drop", None), torch.nn.Dropout)
+
+
+def timm_attention(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (self.training and self.attn_drop.p > 0):
+        return type(self).forward(self, *args, **kwargs)
+    with Attending(F.scaled_dot_product_attention):
+        return type(self).forward(self, *args, **kwargs)
 
 
 def _rms_norms(*models: str) -> list[str]:

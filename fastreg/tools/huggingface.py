@@ -5,13 +5,10 @@ transformers' registry are whatever they would have been.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.functional import scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
 
 from fastreg.fusion.convert import install
 from fastreg.nn import functional as F
@@ -35,15 +32,6 @@ def _attend_like_query(
     return attend(Settings(dropout_p, scale, is_causal, True, False), query, key, value, attn_mask, enable_gqa)
 
 
-class _Attending(TorchFunctionMode):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return (self.function if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
-
-
 def _registry(layer: Module) -> Any:
     """The one that the layer's forward can look its function up in."""
     return getattr(sys.modules.get(type(layer).forward.__module__), _REGISTRY, None)
@@ -64,7 +52,7 @@ def attention(self: Any, *args: Any, **kwargs: Any) -> Any:
         return type(self).forward(self, *args, **kwargs)
     # The library's own function is known to show the output's layout to nobody.
     hidden = getattr(_registry(self)["sdpa"], "__module__", None) == _LIBRARYS_OWN
-    with _Attending(_attend_like_query if hidden else F.scaled_dot_product_attention):
+    with foreign.Attending(_attend_like_query if hidden else F.scaled_dot_product_attention):
         return type(self).forward(self, *args, **kwargs)
 
 

@@ -84,3 +84,10 @@ def test_a_fused_instance_norm_has_stocks_strides(training):
     stock, x = torch.nn.Sequential(norm, torch.nn.ReLU()).train(training), torch.randn(2, 5, 5, 3).permute(0, 3, 1, 2)
     y, expected = fastreg.convert(copy.deepcopy(stock))(x), stock(x)
     torch.testing.assert_close(y, expected, check_stride=True)
+
+
+def test_timms_attention_dropout_runs_on_the_kernel_and_agrees():
+    layer, x = build("timm.layers:Attention", 16, 2), torch.randn(2, 8, 16)
+    layer.attn_drop.p = 0.3
+    result = fastreg.compare(layer, x, compiled=False, seconds=0)
+    assert result.agrees and result.calls == {"numba": 1}

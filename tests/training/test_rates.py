@@ -165,8 +165,7 @@ def test_a_schedule_does_not_compile_a_converted_model_again_and_again(build):
     torch.compiler.reset()
     model, x = build()
     compiled = torch.compile(fastreg.convert(model).train(), backend="fastreg")
-    # timm calls torch's attention function itself, and Dynamo compiles that anew for each rate.
-    kinds = kinds_of_rate(model) - ({"attention_dropout"} if build is timms_vit else set())
+    kinds = kinds_of_rate(model)
     for step in range(1, 12):
         fastreg.set_rates(model, **dict.fromkeys(kinds, step / 20))
         torch.manual_seed(step)
