@@ -11,8 +11,8 @@ from fastreg.fusion import matcher, table
 from fastreg.fusion.parts import ChainPart, DepthwisePart, Part
 from fastreg.fusion.stretches import interception, kept_stretch, read_stretch
 from fastreg.ops import memo, route, watching
-from fastreg.ops.chain import Settings, chain_op
-from fastreg.ops.depthwise import DepthwiseInputs, plan_depthwise
+from fastreg.ops.chain import ChainSettings, chain_op
+from fastreg.ops.depthwise import DepthwiseInputs, bind_depthwise
 from fastreg.ops.watching import Watcher
 
 
@@ -41,9 +41,9 @@ def _run_chain(part: ChainPart, x: Tensor, watcher: Watcher | None) -> Any:
     if (taken := x if norm is None else table.norm_input(norm, x)) is None:
         return _call_each(layers, x, "its norm does more with such an input than the kernel does", watcher)
     if synchronised:
-        call = call.but(Settings(chain, table.process_group(norm, x)))
+        call = call.but(ChainSettings(chain, table.process_group(norm, x)))
     inputs = taken, None, *state, None, None, None
-    bound = chain_op.plan(call, inputs) if is_dynamo_compiling() else memo.find(chain_op.bind, call, inputs)
+    bound = chain_op.bound_call(call, inputs) if is_dynamo_compiling() else memo.find(chain_op.bind, call, inputs)
     if bound.reason:
         return _call_each(layers, x, bound.reason, watcher)
     if watcher is not None:
@@ -64,7 +64,7 @@ def _run_depthwise(part: DepthwisePart, x: Tensor, watcher: Watcher | None) -> A
         reason = "its norms share their statistics with other processes"
     else:
         inputs = DepthwiseInputs(x, convolution.weight, convolution.bias, *head.state, *tail.state)
-        run, reason = plan_depthwise(depthwise, inputs)
+        run, reason = bind_depthwise(depthwise, inputs)
     if reason:
         if watcher is not None:
             watcher.left_alone([convolution], reason)

@@ -9,7 +9,7 @@ from fastreg.fusion import matcher, table
 from fastreg.fusion.matcher import Convolution, Norm, Run
 from fastreg.ops import route
 from fastreg.ops.call import Call
-from fastreg.ops.chain import NO_NORM, Chain, NormState, Settings
+from fastreg.ops.chain import NO_NORM, Chain, ChainSettings, NormState
 from fastreg.ops.depthwise import Depthwise, between, is_side
 
 NEW_TENSOR = ""  # the reading of a layer that is no step, but returns a tensor that nothing else holds
@@ -48,7 +48,7 @@ def _joined(layers: Sequence[Module], run: Run, norm: Module | None, private: bo
         return DepthwisePart(layers, layers[0], Depthwise(*step), _NO_SIDE, _NO_SIDE, [ChainPart(layers)])
     chain = matcher.chain_of(run.steps)
     assert chain is not None
-    call = Call(Settings(chain), route.requested) if len(run.steps) > 1 else None
+    call = Call(ChainSettings(chain), route.requested) if len(run.steps) > 1 else None
     synchronised = norm is not None and table.is_synchronised(norm)
     return ChainPart(layers, "", call, chain, norm, run.state, synchronised, not private and matcher.keeps_input(chain))
 

@@ -302,7 +302,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention (Vaswani et al. 2017) whose dropout stores no L x S matrix on a CPU either (Dao et al. 2022)."""
     # Torch's output is contiguous with dropout, and laid out like the query without.
-    settings = attention.Settings(dropout_p, scale, is_causal, isinstance(dropout_p, int | float) and dropout_p == 0)
+    settings = attention.AttentionSettings(
+        dropout_p, scale, is_causal, isinstance(dropout_p, int | float) and dropout_p == 0
+    )
     return attention.attend(settings, query, key, value, attn_mask, enable_gqa, generator)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastreg.nn import functional as F
 from fastreg.nn.capture import StandIn
 from fastreg.ops import route
-from fastreg.ops.attention import Settings, attend
+from fastreg.ops.attention import AttentionSettings, attend
 
 
 def additive(mask: Any, dtype: torch.dtype) -> Any:
@@ -85,7 +85,7 @@ def _attend(
         weights = F.dropout((scores if mask is None else scores + mask.to(scores.dtype)).softmax(3), layer.dropout)
         out = weights @ v
     else:
-        out, weights = attend(Settings(layer.dropout, None, causal, True, False), q, k, v, mask), None
+        out, weights = attend(AttentionSettings(layer.dropout, None, causal, True, False), q, k, v, mask), None
 
     # Torch's result has the length outermost in memory, also with the batch first, and `view` depends on that.
     out = F.linear(out.permute(2, 0, 1, 3).flatten(2).contiguous(), layer.out_proj.weight, layer.out_proj.bias)

@@ -19,7 +19,7 @@ from fastreg.ops.replay import replayed_gradients
 from fastreg_kernels.attention import Attention, Backward, Forward, noise_shape, summed_dtype
 
 
-class Settings(NamedTuple):
+class AttentionSettings(NamedTuple):
     p: float
     scale: float | None  # None is one over the root of the head size
     causal: bool
@@ -107,7 +107,7 @@ def _weighted_values(call: Call, t: Any, seed: Tensor | None) -> Tensor:
 
 
 class _Direction(Op):
-    Settings = Settings
+    Settings = AttentionSettings
 
     def draws(self, settings: Any) -> bool:
         return bool(settings.p)
@@ -178,7 +178,7 @@ def _learns_mask(call: Call, mask: Tensor) -> bool:
 class AttentionForward(_Direction):
     name, Inputs, Outputs = "attention", Operands, Results
 
-    def strides(self, settings: Settings, x: Tensor) -> tuple[int, ...]:
+    def strides(self, settings: AttentionSettings, x: Tensor) -> tuple[int, ...]:
         return tuple(_dense(x.shape, x.dtype, x.stride()).strides or ())
 
     def expects(self, call: Call, t: Operands) -> Any:
@@ -267,7 +267,7 @@ def _four_axes(x: Tensor, outer: Sequence[int], heads: int) -> Tensor:
 
 
 def attend(
-    settings: Settings,
+    settings: AttentionSettings,
     query: Any,
     key: Any,
     value: Any,
@@ -308,7 +308,9 @@ def attend(
             mask = _four_axes(mask, outer if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
     # Backward subtracts sums of grad_out * out, and keys with a large mean would magnify the error of a rounded `out`.
     copies_result = copies_result or query.dtype in (torch.float16, torch.bfloat16)
-    settings = Settings(float(p), None if scale is None else float(scale), causal, follows_query, copies_result)
+    settings = AttentionSettings(
+        float(p), None if scale is None else float(scale), causal, follows_query, copies_result
+    )
     t = Operands(_four_axes(query, outer, heads), key, value, mask)
     if generator is None or route.has_attention_kernel(query):
         out = attention_op(settings, t, generator=generator)

@@ -23,14 +23,14 @@ __all__ = [
     "depthwise_op",
     "fits",
     "is_side",
-    "plan_depthwise",
+    "bind_depthwise",
     "run_depthwise",
 ]
 
 _CPU_ONLY = "only the CPU has a kernel for depthwise convolutions"
 
 
-class Settings(NamedTuple):
+class DepthwiseSettings(NamedTuple):
     depthwise: Depthwise
     channels_last: bool = False  # whatever x's layout is, as torch's result is for filters in that layout
 
@@ -128,7 +128,7 @@ def _in_steps(depthwise: Depthwise, t: DepthwiseInputs, side: Callable[..., Tens
 
 
 class _Direction(Op):
-    Settings, layout_inputs = Settings, ("x",)
+    Settings, layout_inputs = DepthwiseSettings, ("x",)
 
     def obstacle(self, call: Call, t: Any) -> str | None:
         depthwise, shape = call.settings.depthwise, call.shape or ()
@@ -187,7 +187,7 @@ class DepthwiseForward(_Direction):
     name, Inputs, Outputs = "depthwise", DepthwiseInputs, DepthwiseOutputs
     mutable = ("head_mean", "head_var", "head_batches", "tail_mean", "tail_var", "tail_batches")
 
-    def strides(self, settings: Settings, x: Tensor) -> tuple[int, ...]:
+    def strides(self, settings: DepthwiseSettings, x: Tensor) -> tuple[int, ...]:
         return strides_for(x.shape, True) if settings.channels_last and x.dim() == 4 else standard_strides(x)
 
     def obstacle(self, call: Call, t: DepthwiseInputs) -> str | None:
@@ -242,7 +242,7 @@ class DepthwiseForward(_Direction):
 depthwise_op, backward_op = DepthwiseForward(), DepthwiseBackward()
 
 
-def plan_depthwise(depthwise: Depthwise, t: DepthwiseInputs) -> tuple[Callable[[], Tensor], str | None]:
+def bind_depthwise(depthwise: Depthwise, t: DepthwiseInputs) -> tuple[Callable[[], Tensor], str | None]:
     """What gives the result of torch's layers on these tensors, and why if that is not the kernel."""
     x, dtype, reason = t.x, t.filters.dtype, None
     if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
@@ -254,9 +254,11 @@ def plan_depthwise(depthwise: Depthwise, t: DepthwiseInputs) -> tuple[Callable[[
     elif t.x.dtype != dtype:
         reason = f"the convolution computes in {dtype}, but its input is {x.dtype}"
     else:
-        plan = depthwise_op.plan(Call(Settings(depthwise, t.filters.stride(1) == 1), route.requested), t)
-        if not (reason := plan.reason):
-            return lambda: plan.run(t), None
+        bound = depthwise_op.bound_call(
+            Call(DepthwiseSettings(depthwise, t.filters.stride(1) == 1), route.requested), t
+        )
+        if not (reason := bound.reason):
+            return lambda: bound.run(t), None
     return lambda: _in_steps(depthwise, t, run_chain, cast=False), reason
 
 
@@ -269,4 +271,4 @@ def run_depthwise(
     tail: NormState = NO_NORM,
 ) -> Tensor:
     """In one op where a kernel can, otherwise step by step, raising what torch raises."""
-    return plan_depthwise(depthwise, DepthwiseInputs(x, filters, bias, *head, *tail))[0]()
+    return bind_depthwise(depthwise, DepthwiseInputs(x, filters, bias, *head, *tail))[0]()

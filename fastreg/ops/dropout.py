@@ -81,7 +81,7 @@ class Perturb(Op):
         if kind == "gaussian_noise":
             return (grad,)
         linear = call.but(Noise(kind, amount, axes, True)) if kind == "alpha_dropout" else call
-        return (self.plan(linear, (grad, seed)).run((grad, seed)),)
+        return (self.bound_call(linear, (grad, seed)).run((grad, seed)),)
 
 
 perturb_op = Perturb()

@@ -14,7 +14,7 @@ from fastreg.ops.layout import is_channels_last
 from fastreg.ops.op import Launch, Op
 
 
-class Settings(NamedTuple):
+class ExcitationSettings(NamedTuple):
     """There are none."""
 
 
@@ -39,7 +39,7 @@ def _specs(call: Call, x: Tensor) -> tuple[Spec, Spec]:
 
 
 class _OverMaps(Op):
-    Settings = Settings
+    Settings = ExcitationSettings
 
     def obstacle(self, call: Call, t: Any) -> str | None:
         shape = call.shape or ()
@@ -114,7 +114,7 @@ average_op, gate_op, backward_op = Average(), Gate(), GateBackward()
 
 def _call() -> Call:
     """These stand for torch's own ops, so a forced backend that has no kernel for them is no error."""
-    return Call(Settings(), "auto" if route.requested in ("auto", "numba") else "torch")
+    return Call(ExcitationSettings(), "auto" if route.requested in ("auto", "numba") else "torch")
 
 
 def average_maps(x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The one way to a kernel. Launches take raw pointers, so all that guards them is here and in an op's `expects`."""
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,14 +12,26 @@ from fastreg.ops import route
 from fastreg.ops.call import Call, Spec, flat
 from fastreg.ops.layout import extent, is_dense, same_order, strides_for
 
+if TYPE_CHECKING:
+    from fastreg.ops.op import Op
 
-def _named(inputs: Any) -> Iterator[tuple[str, Tensor | None]]:
+
+class Inputs(Protocol):
+    """An op's NamedTuple of tensors. An absent one is None, and the last may be a list."""
+
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
+
+    def __iter__(self) -> Iterator[Tensor | list[Tensor] | None]: ...
+
+
+def _named(inputs: Inputs) -> Iterator[tuple[str, Tensor | None]]:
     for name, value in zip(inputs._fields, inputs, strict=True):
         for tensor in value if isinstance(value, list) else [value]:
             yield name, tensor
 
 
-def check_memory(inputs: Any) -> None:
+def check_memory(inputs: Inputs) -> None:
     for name, tensor in _named(inputs):
         if tensor is None or route.is_traced(tensor):
             continue
@@ -28,11 +40,11 @@ def check_memory(inputs: Any) -> None:
             raise RuntimeError(f"{name} needs {needed} bytes, but its storage has {held}: it was freed or resized")
 
 
-def mismatch(op: Any, call: Call, inputs: Any, seeded: bool = True) -> str | None:
+def mismatch(op: "Op", call: Call, inputs: Inputs, seeded: bool = True) -> str | None:
     """Why these are not settings and tensors that the op's kernel takes. Unless `seeded`, the seed is yet to come."""
     if reason := op.obstacle(call, inputs):
         return reason
-    device = flat(inputs)[0].device
+    device = flat(tuple(inputs))[0].device
     specs = flat(op.expects(call, inputs))
     for (name, tensor), spec in zip(_named(inputs), specs, strict=True):
         if name == "seed" and not seeded:
@@ -59,8 +71,8 @@ def empty(spec: Spec, device: torch.device | str) -> Tensor:
 class Launcher:
     """Lays out inputs like the given ones, allocates the outputs and launches. It keeps no tensor."""
 
-    def __init__(self, op: Any, call: Call, inputs: Any) -> None:
-        tensors = flat(inputs)
+    def __init__(self, op: "Op", call: Call, inputs: Inputs) -> None:
+        tensors = flat(tuple(inputs))
         device = tensors[0].device
         if call.backend not in route.KERNEL_BACKENDS or call.shape is None or call.strides is None:
             raise RuntimeError(f"fastreg::{op.name} needs a kernel's backend, a shape and strides")
@@ -93,7 +105,7 @@ class Launcher:
         self._launch = (lambda *_: None) if idle else op.prepare(call, op.named(examples), op.Outputs(*results))
 
     @internals.uncompiled
-    def run(self, inputs: Any, overwrite: bool = False) -> Any:
+    def run(self, inputs: Sequence[Tensor | list[Tensor] | None], overwrite: bool = False) -> tuple[Tensor | None, ...]:
         """The op's Outputs. With `overwrite`, the first of them is the first input."""
         op, copies = self._op, self._copies
         inputs = tuple.__new__(op.Inputs, inputs)

@@ -68,7 +68,7 @@ class DropFeatures(Perturb):
         ones = torch.ones(shape := _decisions(t.x, axes), dtype=t.x.dtype, device=device)
         example = Noised(ones, empty(SEED, device))
         draw = Launcher(perturb_op, Call(Noise(kind, p), call.backend, shape, ones.stride()), example).run
-        return internals.uncompiled(lambda t: t[0] * draw((ones, plain_seed(device))).y)
+        return internals.uncompiled(lambda t: t[0] * draw((ones, plain_seed(device)))[0])
 
     def reference(self, call: Call, t: Noised) -> Tensor:
         x, (kind, p, axes, _) = t.x, call.settings
@@ -97,7 +97,7 @@ def drop_features(
 def path_factors(x: Tensor, p: float) -> Tensor:
     """What `drop_features(x, 1, "dropout", p)` would multiply each sample by, in at least float32."""
     noise, ones = Noise("dropout", p, 1), x.new_ones(x.shape[:1], dtype=torch.promote_types(x.dtype, torch.float32))
-    backend = features_op.plan(Call(noise, route.requested), Noised(x)).backend
+    backend = features_op.bound_call(Call(noise, route.requested), Noised(x)).backend
     if internals.may_be_checkpointed():
         recomputation.check_draw(backend, x.device)
     return features_op.reference(Call(noise, backend), Noised(ones))

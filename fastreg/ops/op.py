@@ -108,12 +108,12 @@ class Op:
         call = Call(settings, route.requested)
         if generator is not None:
             return run_from(generator, self, call, t, inplace)
-        return self.plan(call, t, inplace).run(t)
+        return self.bound_call(call, t, inplace).run(t)
 
     def run(self, call: Call, t: Any, inplace: bool = False) -> Any:
-        return self.plan(call, t, inplace).run(t)
+        return self.bound_call(call, t, inplace).run(t)
 
-    def plan(self, call: Call, t: Any, inplace: bool = False) -> BoundCall:
+    def bound_call(self, call: Call, t: Any, inplace: bool = False) -> BoundCall:
         """Outside Dynamo this is just `memo.find`, which the commonest layers call themselves."""
         if not is_dynamo_compiling():
             return memo.find(self.bind_in_place if inplace else self.bind, call, t)
@@ -243,13 +243,13 @@ def run_from(generator: Generator, op: Op, call: Call, t: Any, inplace: bool = F
         raise RuntimeError(f"the generator is on {generator.device}, but the input is on {t[0].device}")
     if torch.is_grad_enabled() and internals.in_backward():
         raise RuntimeError("a checkpoint does not rewind a generator, so it would recompute with other random numbers")
-    plan, x = op.plan(call, t, inplace), t[0]
-    if plan.backend != "torch":
+    bound, x = op.bound_call(call, t, inplace), t[0]
+    if bound.backend != "torch":
         return op.run(call, t._replace(seed=seed_from(generator, x.device)), inplace)
     if call.backend in route.KERNEL_BACKENDS:
-        return plan.run(t)  # which refuses
+        return bound.run(t)  # which refuses
     if x.dtype not in op.dtypes or x.is_nested or x.layout != torch.strided:
-        raise TypeError(f"generator= cannot be used here: {plan.reason}")
+        raise TypeError(f"generator= cannot be used here: {bound.reason}")
     own = Call(call.settings, "generator", tuple(x.shape), op.strides(call.settings, x))
     y = op.reference(own, t._replace(seed=generator))
     return x.copy_(y) if inplace else y

@@ -100,11 +100,11 @@ class Penalty(_OverWeights):
 
     def backward(self, call: Call, upstream: Tensor, weights: list[Tensor]) -> Weights:
         (l1, l2), inputs = call.settings, Upstream(upstream, weights)
-        plan = gradient_op.plan(call, inputs)
-        if plan.reason or torch.is_grad_enabled():  # torch's ops are differentiable and batchable
+        bound = gradient_op.bound_call(call, inputs)
+        if bound.reason or torch.is_grad_enabled():  # torch's ops are differentiable and batchable
             slopes = (l1 * w.sign() + 2 * l2 * w if l2 else l1 * w.sign() for w in weights)
             return Weights([(upstream * slope).to(slope.dtype) for slope in slopes])
-        together, grads, position = plan.run(inputs), [], 0
+        together, grads, position = bound.run(inputs), [], 0
         for w in weights:
             grads.append(together.as_strided(w.shape, dense_strides(w), position))
             position += padded(w.numel())

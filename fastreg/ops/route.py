@@ -50,6 +50,8 @@ class BackendError(RuntimeError):
 
 
 class Route(NamedTuple):
+    """Who draws and who computes. With a reason, torch computes, on the backend's random numbers."""
+
     backend: str  # whose random numbers: "numba", "triton" or "torch"
     reason: str | None = None  # why torch does the arithmetic, if it does
 

@@ -23,10 +23,10 @@ from fastreg.ops.parameters import first_dtype, parameter_dtype
 from fastreg_kernels.chain import Chain
 from fastreg_kernels.rows import Backward, Forward, Rows, working_dtype
 
-__all__ = ["Rows", "Settings", "Operands", "default_rms_eps", "rows_op", "run_norm", "run_rows"]
+__all__ = ["Rows", "RowsSettings", "Operands", "default_rms_eps", "rows_op", "run_norm", "run_rows"]
 
 
-class Settings(NamedTuple):
+class RowsSettings(NamedTuple):
     rows: Rows
     normalized_shape: tuple[int, ...] | None  # None is the last axis, whatever its length
     x_dtype: torch.dtype
@@ -109,7 +109,7 @@ def _torch_norm(rows: Rows, x: Tensor, shape: Sequence[int], weight: Tensor | No
 
 
 class _Direction(Op):
-    Settings = Settings
+    Settings = RowsSettings
 
     def strides(self, settings: Any, x: Tensor) -> tuple[int, ...]:
         return strides_for(x.shape)
@@ -264,7 +264,7 @@ def _under_autocast(norm: str, dtype: torch.dtype, device: torch.device) -> torc
 def _norm_call(norm: str, shape: tuple[int, ...], eps: float, x: torch.dtype, gpu: Any, backend: str) -> Call:
     """`gpu` is the device if autocast is on for it."""
     y = _under_autocast(norm, x, gpu) if gpu else x
-    return Call(Settings(Rows(norm, axes=len(shape), eps=eps), shape, x, y, False, False), backend)
+    return Call(RowsSettings(Rows(norm, axes=len(shape), eps=eps), shape, x, y, False, False), backend)
 
 
 def run_norm(norm: str, x: Tensor, shape: tuple[int, ...], weight: Any, bias: Any, eps: float) -> Tensor:
@@ -287,6 +287,6 @@ def run_rows(
     dtype = _sum_dtype(t.x, t.residual)
     if t.x.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = _under_autocast(rows.norm, dtype, t.x.device)
-    settings = Settings(rows, normalized_shape, t.x.dtype, dtype, t.residual is not None, returns_sum)
+    settings = RowsSettings(rows, normalized_shape, t.x.dtype, dtype, t.residual is not None, returns_sum)
     y, summed = rows_op(settings, t, generator=generator if rows.noise else None)
     return y, (summed if settings.combines() else t.x) if returns_sum else None

@@ -15,8 +15,8 @@ from fastreg.tools import foreign
 from fastreg.tools.convert import convert, modules_of, revert
 from fastreg.tools.explain import is_attention
 from fastreg.tools.masks import BorrowedMasks
-from fastreg.tools.plans import in_torch, with_torchs_arithmetic
 from fastreg.tools.sandbox import call_on_copies, sandbox
+from fastreg.tools.watchers import in_torch, with_torchs_arithmetic
 from fastreg.torch_internals import BatchNormBase, DropoutBase, InstanceNormBase, tree_leaves, tree_map_only
 
 Forward = Callable[..., Any]  # the model, or its compiled form

@@ -18,9 +18,9 @@ from fastreg.tools.agreement import Forward, Step, distances, judge
 from fastreg.tools.comparison import LINES, Comparison, Way
 from fastreg.tools.convert import convert
 from fastreg.tools.explanation import mode_of
-from fastreg.tools.plans import Watch, in_torch
 from fastreg.tools.sandbox import compile_apart, is_compiled, sandbox
 from fastreg.tools.timing import ROUNDS_FOR_INTERVAL, Speedup, rounds, saved_bytes
+from fastreg.tools.watchers import Watch, in_torch
 from fastreg.torch_internals import tree_leaves
 from fastreg.training.wrappers import unwrapped
 

@@ -20,13 +20,13 @@ from fastreg.fusion import matcher, norm_act, table
 from fastreg.fusion.convert import installed
 from fastreg.fusion.stretches import is_fusing_sequential
 from fastreg.nn.standin import stock_class
-from fastreg.ops.depthwise import DepthwiseInputs, plan_depthwise, run_depthwise
+from fastreg.ops.depthwise import DepthwiseInputs, bind_depthwise, run_depthwise
 from fastreg.tools import foreign, huggingface
 from fastreg.tools.convert import convert, modules_of
 from fastreg.tools.explanation import Entry, Explanation, mode_of
-from fastreg.tools.plans import WEIGHT_NOISE, Seen, Watch, steps_of
 from fastreg.tools.sandbox import call_on_copies, compile_apart, is_compiled, sandbox
 from fastreg.tools.shift import DROPOUTS, has_rate, noise_before_norms
+from fastreg.tools.watchers import WEIGHT_NOISE, Seen, Watch, steps_of
 from fastreg.torch_internals import CHILDREN, InstanceNormBase, wrap_calls
 from fastreg.training.monte_carlo import is_noise_layer
 from fastreg.training.wrappers import unwrapped
@@ -205,7 +205,7 @@ class _GraphWatcher(fx.Interpreter):
         note, seen = node.meta.get("fastreg"), list[Seen]()
         if node.target is run_depthwise:
             depthwise, *tensors, head, tail = args
-            if obstacle := plan_depthwise(depthwise, DepthwiseInputs(*tensors, *head, *tail))[1]:  # type: ignore[arg-type, misc]
+            if obstacle := bind_depthwise(depthwise, DepthwiseInputs(*tensors, *head, *tail))[1]:  # type: ignore[arg-type, misc]
                 seen.append(Seen(("depthwise",), "torch", obstacle))
         with Watch(seen.append).on():
             result = super().run_node(node)

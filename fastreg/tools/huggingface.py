@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from fastreg.fusion.convert import install
 from fastreg.nn import functional as F
-from fastreg.ops.attention import Settings, attend
+from fastreg.ops.attention import AttentionSettings, attend
 from fastreg.tools import foreign
 
 _REGISTRY, _LIBRARYS_OWN = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
@@ -29,7 +29,7 @@ def _attend_like_query(
     enable_gqa: bool = False,
 ) -> Tensor:
     """The output lies as the query does, so merging its heads copies nothing."""
-    return attend(Settings(dropout_p, scale, is_causal, True, False), query, key, value, attn_mask, enable_gqa)
+    return attend(AttentionSettings(dropout_p, scale, is_causal, True, False), query, key, value, attn_mask, enable_gqa)
 
 
 def _registry(layer: Module) -> Any:

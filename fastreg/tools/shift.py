@@ -10,8 +10,8 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastreg.tools.plans import in_torch
 from fastreg.tools.sandbox import call_on_copies, sandbox
+from fastreg.tools.watchers import in_torch
 from fastreg.torch_internals import BatchNormBase, tree_leaves
 from fastreg.training.monte_carlo import DROPOUTS, is_noise_layer
 from fastreg.training.recalibration import tracks_statistics

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastreg
-from fastreg.tools.plans import Watch
+from fastreg.tools.watchers import Watch
 from tests.support import assert_matches
 
 MODELS = ["Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3"]

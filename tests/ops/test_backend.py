@@ -14,7 +14,7 @@ from fastreg.ops import route
 from fastreg.ops.call import Call
 from fastreg.ops.chain import Chain
 from fastreg.ops.dropout import Noise, Noised, perturb_op
-from fastreg.tools.plans import Watch
+from fastreg.tools.watchers import Watch
 
 
 def test_blocks_nest_and_restore_after_an_error():
@@ -53,7 +53,9 @@ def test_only_small_gpu_tensors_go_to_torch_and_only_unforced(monkeypatch):
 
     def plan(size, backend):
         with FakeTensorMode():
-            return perturb_op.plan(Call(Noise("dropout", 0.5), backend), Noised(torch.empty(size // 4, device="cuda")))
+            return perturb_op.bound_call(
+                Call(Noise("dropout", 0.5), backend), Noised(torch.empty(size // 4, device="cuda"))
+            )
 
     pytest.importorskip("triton")
     limit = 40 * 10**6

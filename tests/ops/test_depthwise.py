@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fastreg
 from fastreg.ops.chain import NO_NORM, Chain, NormState, reference
-from fastreg.ops.depthwise import DepthwiseInputs, Settings, between, depthwise_op
+from fastreg.ops.depthwise import DepthwiseInputs, DepthwiseSettings, between, depthwise_op
 from tests.ops.oracle import exact, norm_state
 from tests.support import LAYOUTS, assert_matches
 
@@ -48,7 +48,7 @@ def leaves(t):
 
 def check(settings, t):
     dtype, expected = t.x.dtype, DepthwiseInputs(*map(exact, t))
-    y, wanted = depthwise_op(Settings(settings), t), in_torch(settings, expected, dtype)
+    y, wanted = depthwise_op(DepthwiseSettings(settings), t), in_torch(settings, expected, dtype)
     assert y.dtype == dtype
     assert y.is_contiguous(memory_format=torch.contiguous_format if t.x.is_contiguous() else LAST)
     assert_matches(y, wanted)
@@ -102,8 +102,8 @@ def test_inference_stores_nothing_between_and_gives_the_same_bits():
     settings = between(FROZEN, 5, 2, 2, FROZEN)
     t = make(settings, (2, 24, 11, 9), bias=True)
     with torch.no_grad():
-        y = depthwise_op(Settings(settings), t)
-    assert torch.equal(y, depthwise_op(Settings(settings), t))
+        y = depthwise_op(DepthwiseSettings(settings), t)
+    assert torch.equal(y, depthwise_op(DepthwiseSettings(settings), t))
 
 
 def test_cumulative_averages():
@@ -119,7 +119,7 @@ def test_a_large_mean_does_not_cancel_in_the_statistics():
     t = make(settings, (8, 16, 30, 30), dtype=torch.float64, bias=True)
     t.bias.data += 1e7
     expected = DepthwiseInputs(*map(exact, t))
-    depthwise_op(Settings(settings), t), in_torch(settings, expected)
+    depthwise_op(DepthwiseSettings(settings), t), in_torch(settings, expected)
     torch.testing.assert_close(t.tail_var, expected.tail_var, rtol=1e-8, atol=0)
 
 
@@ -127,7 +127,7 @@ def test_a_nan_stays_in_its_channel():
     settings = between(RELU6, 3, 2, 1, RELU6)
     t = make(settings, (2, 20, 7, 7))
     t.x.data[1, 5, 3, 3] = torch.nan
-    y = depthwise_op(Settings(settings), t)
+    y = depthwise_op(DepthwiseSettings(settings), t)
     (grad,) = torch.autograd.grad(y.sum(), t.x)
     for tensor in (y, grad):
         assert tensor.isnan().any((0, 2, 3)).tolist() == [channel == 5 for channel in range(20)]
@@ -151,7 +151,10 @@ def test_second_derivatives(side, dtype):
     settings = between(side, 3, 2, 1, side)
     t = make(settings, (3, 16, 6, 5), LAST, dtype, bias=side is FROZEN)
     found = []
-    for inputs, run in ((DepthwiseInputs(*map(exact, t)), in_torch), (t, lambda s, t: depthwise_op(Settings(s), t))):
+    for inputs, run in (
+        (DepthwiseInputs(*map(exact, t)), in_torch),
+        (t, lambda s, t: depthwise_op(DepthwiseSettings(s), t)),
+    ):
         (grad,) = torch.autograd.grad(run(settings, inputs).square().sum(), inputs.x, create_graph=True)
         found.append(torch.autograd.grad(grad.square().sum(), [inputs.x, inputs.filters, inputs.tail_weight]))
     for theirs, ours in zip(*found, strict=True):
@@ -162,7 +165,7 @@ def test_backward_keeps_only_the_two_maps():
     settings, sizes = between(RELU6, 3, 2, 1, RELU6), []
     t = make(settings, (4, 16, 8, 8))
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
-        y = depthwise_op(Settings(settings), t)
+        y = depthwise_op(DepthwiseSettings(settings), t)
     assert [size for size in sizes if size > t.filters.numel()] == [t.x.numel(), y.numel()]
 
 
@@ -170,8 +173,8 @@ def test_refusals_change_nothing():
     settings = between(RELU6, 3, 1, 0, RELU6)
     t = make(settings, (1, 16, 3, 3))
     with pytest.raises(ValueError, match="more than 1 value per channel"):
-        depthwise_op(Settings(settings), t)
+        depthwise_op(DepthwiseSettings(settings), t)
     assert t.head_batches == 3
     t = make(settings, (2, 16, 5, 5))
     with pytest.raises(fastreg.BackendError, match="share their running statistics"):
-        depthwise_op(Settings(settings), DepthwiseInputs(*t[:8], *NormState(*t[3:8])))
+        depthwise_op(DepthwiseSettings(settings), DepthwiseInputs(*t[:8], *NormState(*t[3:8])))

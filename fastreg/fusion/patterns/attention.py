@@ -18,7 +18,7 @@ from fastreg.fusion.graph import Rewriter, leave_note
 from fastreg.fusion.nodes import arguments, calls, example, named, operands, same_sizes, tensor_of
 from fastreg.fusion.patterns.original import original
 from fastreg.ops import route
-from fastreg.ops.attention import Operands, Settings, attend, attention_op
+from fastreg.ops.attention import AttentionSettings, Operands, attend, attention_op
 from fastreg.ops.dropout import Noise
 from fastreg_kernels.attention import KEYS_PER_DRAW, summed_dtype
 
@@ -34,7 +34,7 @@ def _longest_row(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x.detach(), dim=-1, dtype=summed_dtype(x.dtype)).max())
 
 
-def attend_as_torch(settings: Settings, query: Any, key: Any, value: Any, mask: Any, grouped: bool) -> Tensor:
+def attend_as_torch(settings: AttentionSettings, query: Any, key: Any, value: Any, mask: Any, grouped: bool) -> Tensor:
     p, scale, causal, *_ = settings
     hides = (causal or mask is not None) and not route.is_traced(query) and query.numel() and value.numel()
     if hides and not all(math.isfinite(_longest_row(x)) for x in (query, key, value)):
@@ -48,7 +48,9 @@ def find_call(rewriter: Rewriter, node: fx.Node) -> None:
     options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
     if given := arguments(node, "query", "key", "value", **options):
         follows_query, copies_result = not example(node).is_contiguous(), not rewriter.is_safe_to_keep(node, [node])
-        settings = Settings(given["dropout_p"], given["scale"], given["is_causal"], follows_query, copies_result)
+        settings = AttentionSettings(
+            given["dropout_p"], given["scale"], given["is_causal"], follows_query, copies_result
+        )
         tensors = [rewriter.kept(given[name], [node]) for name in ("query", "key", "value", "attn_mask")]
         rewriter.replace([node], attend_as_torch, settings, *tensors, given["enable_gqa"])
 
@@ -88,7 +90,7 @@ def attend_as_spelled(
     tensors: Sequence[Tensor],
     transposed: bool,
     changes: Sequence[Change],
-    settings: Settings,
+    settings: AttentionSettings,
     dtype: torch.dtype,
     spelled: Callable[..., Tensor],
     inputs: Sequence[Any],
@@ -219,6 +221,6 @@ def find_spelled_out(rewriter: Rewriter, softmax: fx.Node) -> None:
         return leave_note(softmax, [softmax], reason)
     tensors = [rewriter.kept(node, members) for node in (query, key, value)]
     copies_result = example(out).dtype.itemsize == 2 or not rewriter.is_safe_to_keep(out, members)
-    settings = Settings(p, None, False, False, copies_result)
+    settings = AttentionSettings(p, None, False, False, copies_result)
     args = tensors, transposed, changes, settings, example(out).dtype, *original(members)
     rewriter.replace(members, attend_as_spelled, *args)

@@ -14,7 +14,7 @@ from fastreg.ops import memo, route
 from fastreg.ops.call import SEED, Call, Spec, if_given
 from fastreg.ops.chain import reference, sync
 from fastreg.ops.chain.backward import Saved, torch_backward
-from fastreg.ops.chain.reference import NO_NORM, NormState, Settings
+from fastreg.ops.chain.reference import NO_NORM, ChainSettings, NormState
 from fastreg.ops.dropout import perturb
 from fastreg.ops.layout import dense_strides, is_channels_last, same_order, standard_strides, strides_for
 from fastreg.ops.op import Launch, Op
@@ -105,7 +105,7 @@ def _tracking(chain: Chain, kernels: ModuleType, like: Forward) -> Launch:
 
 
 class _Direction(Op):
-    Settings, layout_inputs = Settings, ("x", "winners")
+    Settings, layout_inputs = ChainSettings, ("x", "winners")
 
     def obstacle(self, call: Call, t: Any) -> str | None:
         chain, shape, strides = call.settings.chain, call.shape or (), call.strides or ()
@@ -181,7 +181,7 @@ class ChainForward(_Direction):
     name, Inputs, Outputs = "chain", Operands, Results
     mutable = ("running_mean", "running_var", "batches")
 
-    def strides(self, settings: Settings, x: Tensor) -> tuple[int, ...]:
+    def strides(self, settings: ChainSettings, x: Tensor) -> tuple[int, ...]:
         # Without a norm torch keeps an unusual order of strides, and the mask follows that order.
         standard = standard_strides(x)
         if settings.chain.norm or same_order(x.shape, standard, x.stride()):
@@ -253,7 +253,9 @@ class ChainForward(_Direction):
 
     def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Gradients:
         t = grad_y, *map(saved.get, Saved._fields[1:])
-        return (backward_op.plan(call, t) if is_dynamo_compiling() else memo.find(backward_op.bind, call, t)).run(t)
+        return (backward_op.bound_call(call, t) if is_dynamo_compiling() else memo.find(backward_op.bind, call, t)).run(
+            t
+        )
 
 
 chain_op, backward_op = ChainForward(), ChainBackward()
@@ -262,7 +264,7 @@ chain_op, backward_op = ChainForward(), ChainBackward()
 def norm_call(step: tuple[str, float | None, float], groups: int, masked: bool, group: int, backend: str) -> Call:
     """For a norm with no other step. `step` is its statistics, momentum and eps."""
     chain = Chain(norm=step[0], momentum=step[1], eps=step[2], groups=groups, masked=masked)
-    return Call(Settings(chain, group), backend)
+    return Call(ChainSettings(chain, group), backend)
 
 
 kept_norm_call = functools.lru_cache(maxsize=256)(norm_call)  # not under Dynamo, where the numbers may be symbols
@@ -286,4 +288,4 @@ def run_chain(
     mask: Tensor | None = None,
 ) -> Tensor:
     """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
-    return chain_op(Settings(chain, group), Operands(x, residual, *state, factors, mask))
+    return chain_op(ChainSettings(chain, group), Operands(x, residual, *state, factors, mask))

@@ -16,7 +16,7 @@ from fastreg.ops.parameters import first_dtype
 from fastreg_kernels.chain import POOL_STRIDE, Chain
 
 
-class Settings(NamedTuple):
+class ChainSettings(NamedTuple):
     chain: Chain
     group: int = 0  # from `sync.key`, if batch statistics are shared with other processes
 
