@@ -76,7 +76,7 @@ def test_the_checks_accept_torchs_own_results(name):
     ids=["no mask", "wrong rate", "wrong gradient"],
 )
 def test_a_wrong_result_is_neither_timed_nor_stored(wrong, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(fastreg.nn.functional, "dropout", wrong)
+    monkeypatch.setattr(fastreg.nn.Dropout, "forward", lambda _, x: wrong(x))
     assert bench("dropout", "--cases", "163", "--no-compile", "--out", tmp_path) == 1
     assert "dropout, 32x163x7x7 contiguous" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

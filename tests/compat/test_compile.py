@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastreg
 from fastreg import nn
+from fastreg.ops.excitation import average_maps, gate_maps
 from tests.compat.subjects import assert_close, build, maps, norm, seeded, step
 
 
@@ -155,6 +156,8 @@ def registered_calls(device):
             norms = [(torch.nn.BatchNorm2d(16), torch.nn.ReLU6()) for _ in range(2)]
             block = fastreg.nn.Sequential(*norms[0], torch.nn.Conv2d(16, 16, 3, groups=16, bias=False), *norms[1])
             block(torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last)).sum().backward()
+            features = maps().contiguous(memory_format=torch.channels_last)
+            gate_maps(features, average_maps(features)).sum().backward()
             heads = maps()
             nn.functional.scaled_dot_product_attention(heads, heads * 2, heads * 3, dropout_p=0.3).sum().backward()
         weight = torch.ones(x.shape[-1], dtype=x.dtype, device=device)

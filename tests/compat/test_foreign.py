@@ -35,7 +35,7 @@ def test_a_norm(name, weights, inputs):
     layer = fastreg.convert(copy.deepcopy(stock))
     for layout in (torch.contiguous_format, torch.channels_last):
         x = (3 * torch.randn(2, 8, 4, 8) + 1).to(inputs, memory_format=layout).requires_grad_()
-        with fastreg.backend("numba"), Watch(lambda seen: backends.append(seen.backend)).on():
+        with Watch(lambda seen: backends.append(seen.backend)).on():
             y, expected = layer(x), stock(x)
         assert y.dtype == expected.dtype and same_strides(y, expected)
         gradient = torch.randn_like(y)
@@ -43,8 +43,10 @@ def test_a_norm(name, weights, inputs):
             torch.autograd.grad(out, [x, *each.parameters()], gradient) for out, each in ((y, layer), (expected, stock))
         ]
         for ours, theirs in zip((y, *found[0]), (expected, *found[1]), strict=True):
-            assert_matches(ours, theirs, inputs, scale=4 * float(theirs.abs().max()))  # stock rounds at each step
-    assert backends and set(backends) == {"numba"}
+            assert_matches(
+                ours, theirs, inputs, scale=4 * float(theirs.detach().abs().max())
+            )  # stock rounds at each step
+    assert "numba" in backends  # some layouts are left to the layer, or to torch
 
 
 @pytest.mark.parametrize("name", [NORMS[0], NORMS[5]])

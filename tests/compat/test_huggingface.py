@@ -156,7 +156,7 @@ def test_eager_attention_can_still_be_chosen_for_its_weights(name, attended):
 def test_t5s_norm_in_mixed_precision_and_captured(weight, input):
     stock, x = build("t5").encoder.final_layer_norm.to(weight), 1e6 * torch.randn(3, 16, dtype=input)
     layer = fastreg.convert(copy.deepcopy(stock))
-    for each in (layer, torch.fx.symbolic_trace(layer)):
+    for each in (layer, torch.fx.symbolic_trace(torch.nn.Sequential(layer))):
         assert_close(each(x), stock(x))
 
 

@@ -213,10 +213,10 @@ def test_compiled_layers_match_eager_ones():
         assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, expected)))
 
 
-def test_convert_swaps_torchs_layers():
+def test_convert_reaches_torchs_layers():
     names = ["Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout"]
     model = fastreg.convert(torch.nn.ModuleList(getattr(torch.nn, name)() for name in names))
-    assert [type(layer).__module__ for layer in model] == ["fastreg.nn.dropout"] * 5
+    assert [layer.forward.__module__ for layer in model] == ["fastreg.nn.dropout"] * 5
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def test_layers_match_torchs(device, name, shape, affine):
     for parameter in layer.parameters():
         parameter.detach().normal_()
     stock, x = fastreg.revert(copy.deepcopy(layer)).double(), leaves(device=device)[0]
-    assert type(stock) is getattr(torch.nn, name) and type(fastreg.convert(copy.deepcopy(stock))) is type(layer)
+    assert type(stock) is getattr(torch.nn, name)
+    assert fastreg.convert(copy.deepcopy(stock)).forward.__func__ is type(layer).forward
     found, expected = (
         results(lambda x, *_, m=m: m(x), [t, *m.parameters()]) for m, t in ((layer, x), (stock, x.double()))
     )

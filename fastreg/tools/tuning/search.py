@@ -26,7 +26,7 @@ def import_optuna() -> ModuleType:
     try:
         import optuna
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("tuning needs Optuna: pip install 'torch-fastreg[tune]'", name="optuna") from error
+        raise ModuleNotFoundError("tuning needs Optuna: pip install optuna", name="optuna") from error
     return optuna
 
 
