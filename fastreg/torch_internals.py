@@ -285,6 +285,7 @@ _set_strategy = _find(
 outside_graph = _find("torch:_disable_dynamo", torch.compiler.disable, lambda disable: disable(lambda: None))
 pad = _find("torch._C._nn:pad")  # as Dynamo records F.pad
 log_usage = _find("torch._C:_log_api_usage_once")  # torchvision's ops leave it in Dynamo's graphs
+dynamo_context = _query("torch._guards:TracingContext.try_get", torch.compiler.is_compiling)  # while Dynamo works
 register_backend = _later("torch._dynamo:register_backend")
 inductor_compile = _later("torch._inductor.compile_fx:compile_fx")
 inductor_mode_options = _later("torch._inductor:list_mode_options")

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -14,6 +13,14 @@ def _fixed(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple([_fixed(each) for each in value])
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, float) else value
+
+
+class _Options:
+    """Like SimpleNamespace, which the Dynamo of torch 2.11 cannot build."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
 
 
 class WithOptions(torch.nn.Module):
@@ -43,7 +50,7 @@ class WithOptions(torch.nn.Module):
         arithmetic with that symbol can fail by rounding."""
         if not torch.compiler.is_dynamo_compiling():
             return self
-        return SimpleNamespace(**{name: _fixed(getattr(self, name)) for name in self._checks})
+        return _Options({name: _fixed(getattr(self, name)) for name in self._checks})
 
     def _defaults(self) -> dict[str, Any]:
         declaring = next(kind for kind in type(self).__mro__ if "_checks" in vars(kind))  # not a user's subclass

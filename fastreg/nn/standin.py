@@ -7,6 +7,7 @@ import torch
 
 from fastreg.fusion.convert import refuse_scripting
 from fastreg.fusion.table import STAND_INS
+from fastreg.torch_internals import dynamo_context
 
 
 def stock_class(kind: type) -> type:
@@ -45,8 +46,9 @@ class StandInType(abc.ABCMeta):  # so that a user's subclass can also be an ABC
 
     def __eq__(cls, other: Any) -> bool:
         """`type(layer) == nn.BatchNorm2d` means to find either class. False would skip the layer without a word."""
-        in_compiler = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()  # it searches bases
-        if other is not None and other is cls._stands_in_for and not in_compiler:
+        is_ambiguous = other is not None and other is cls._stands_in_for
+        # Dynamo itself compares the two, when it looks for `super()` among a class's bases.
+        if is_ambiguous and (torch.compiler.is_dynamo_compiling() or not dynamo_context()):
             raise TypeError(
                 f"fastreg.nn.{cls.__name__} and torch.nn.{cls.__name__} are different classes. Test with isinstance, "
                 "which finds both, or give the layers torch's classes with fastreg.convert(fastreg.revert(model))"

@@ -111,7 +111,7 @@ def is_traced(tensor: Tensor) -> bool:
 
 def captured() -> bool:
     """Whether the model is being exported or traced into a program that has to run without fastreg."""
-    return internals.exporting() or internals.is_tracing()
+    return internals.exporting() or (not torch.compiler.is_dynamo_compiling() and internals.is_tracing())
 
 
 def intercepted() -> bool:

@@ -43,9 +43,8 @@ def test_a_norm(name, weights, inputs):
             torch.autograd.grad(out, [x, *each.parameters()], gradient) for out, each in ((y, layer), (expected, stock))
         ]
         for ours, theirs in zip((y, *found[0]), (expected, *found[1]), strict=True):
-            assert_matches(
-                ours, theirs, inputs, scale=4 * float(theirs.detach().abs().max())
-            )  # stock rounds at each step
+            scale = 4 * float(theirs.detach().abs().max())  # stock rounds at each step
+            assert_matches(ours, theirs, inputs, scale)
     assert "numba" in backends  # some layouts are left to the layer, or to torch
 
 

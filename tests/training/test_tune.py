@@ -263,7 +263,7 @@ def test_optuna_is_imported_only_on_use_and_its_absence_is_explained(monkeypatch
     code = "import sys, fastreg; assert not {'optuna', 'matplotlib'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], env=SUBPROCESS, check=True)
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(ImportError, match=r"torch-fastreg\[tune\]"):
+    with pytest.raises(ImportError, match="pip install optuna"):
         fastreg.tune(small, pair(), pair())
 
 
