@@ -42,10 +42,7 @@ def interception(layer: nn.Module) -> str | None:
 
 def is_fusing_sequential(layer: nn.Module) -> bool:
     """Subclasses count, unless they have a forward of their own."""
-    fusing = table.STAND_INS[nn.Sequential].forward
-    if "forward" not in layer.__dict__:
-        return type(layer).forward is fusing
-    return getattr(layer.forward, "__func__", None) is fusing and layer.forward.__self__ is layer  # type: ignore[attr-defined]
+    return table.forward_of(layer) is table.STAND_INS[nn.Sequential].forward
 
 
 def _read(layer: nn.Module, examined: list[nn.Module]) -> list[tuple[nn.Module, Run | str]] | None:

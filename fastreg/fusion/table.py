@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -247,16 +248,20 @@ for _kind, _row in ACTIVATIONS.items():
         FUNCTIONS[_name] = functools.partial(_alias, _kind, getattr(_name, "__name__", _name).endswith("_"))
 
 
+def forward_of(layer: nn.Module) -> Callable[..., Any] | None:
+    """The function that a call of the layer runs on it, or None if its forward is no method of this very layer."""
+    if "forward" not in layer.__dict__:
+        return type(layer).forward
+    method = layer.forward
+    return method.__func__ if isinstance(method, MethodType) and method.__self__ is layer else None
+
+
 def acting_class(layer: nn.Module) -> type | None:
     """The class whose forward the layer runs: fastreg's for a converted one, and None if other code has replaced it."""
-    kind: Any = type(layer)
-    if "forward" not in layer.__dict__:
+    kind, function = type(layer), forward_of(layer)
+    if function is kind.forward:
         return kind
-    if getattr(layer.forward, "__self__", None) is layer:
-        for candidate in (kind, STAND_INS.get(kind, kind)):
-            if getattr(layer.forward, "__func__", None) is candidate.forward:
-                return candidate
-    return None
+    return STAND_INS[kind] if kind in STAND_INS and function is STAND_INS[kind].forward else None
 
 
 def reader(layer: nn.Module) -> Reader | None:
