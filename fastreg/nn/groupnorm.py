@@ -21,7 +21,10 @@ class _KernelInstanceNorm(StandIn, InstanceNormBase):
         batch = table.norm_input(self, input) if isinstance(input, Tensor) else None
         if batch is None:  # torch has the errors and warnings, and takes a sample without a batch
             return InstanceNormBase.forward(self, input)
-        return F.instance_norm(batch, *table.instance_norm_arguments(self))
+        y = F.instance_norm(batch, *table.instance_norm_arguments(self))
+        # Torch's result is a view. An in-place activation on one gets its gradient in the view's layout, and would
+        # otherwise be ten times slower on a channels-last gradient. The compile backend fuses that activation instead.
+        return y if batch is input or torch.compiler.is_dynamo_compiling() else y.view_as(y)
 
 
 class InstanceNorm1d(_KernelInstanceNorm, torch.nn.InstanceNorm1d):
