@@ -23,12 +23,9 @@ class Batch(NamedTuple):
     mask_fill: float = 0  # as it is in those masks
     points: tuple[Points, ...] = ()  # the boxes, then the keypoints, of those that were given
 
-    @property
-    def first(self) -> Tensor:
-        """The tensor that tells the dtype and the device."""
-        return self.x[0] if isinstance(self.x, list) else self.x
+    def device(self) -> torch.device:
+        return (self.x[0] if isinstance(self.x, list) else self.x).device
 
-    @property
     def length(self) -> int:
         if isinstance(self.x, list):
             return len(self.x)
@@ -178,9 +175,7 @@ def checked(
             _require_list(name, items, len(images))
             chosen = _chosen(indices, len(images))
             sizes = [x.shape[1:] for x in batch.x] if isinstance(batch.x, list) else [batch.x.shape[2:]] * len(chosen)
-            batch = batch._replace(
-                points=(*batch.points, targets.joined(name, items, chosen, sizes, batch.first.device))
-            )
+            batch = batch._replace(points=(*batch.points, targets.joined(name, items, chosen, sizes, batch.device())))
             given = given._replace(points=(*given.points, [items[i] for i in chosen]))
     return batch, given
 

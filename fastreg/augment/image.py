@@ -210,7 +210,7 @@ class ImageAugment(WithOptions):
         items = batch.x if isinstance(batch.x, list) else [batch.x]
         fraction = self.eval_crop_fraction if self.resized_crop_scale and not training else None
         numbers = tuple([box((int(x.size(-2)), int(x.size(-1))), size, fraction) for x in items])
-        boxes = uploaded(numbers, torch.int64, items[0].device).view(-1, 2, 4).expand(batch.length, -1, -1)
+        boxes = uploaded(numbers, torch.int64, items[0].device).view(-1, 2, 4).expand(batch.length(), -1, -1)
         if self.resized_crop_scale and training:
             return ops.draw_boxes(boxes, list(self.resized_crop_scale), list(self.resized_crop_ratio))
         return boxes
@@ -224,8 +224,8 @@ class ImageAugment(WithOptions):
         if stage.plan.steps & POLICY:
             assert stages.operations is not None
             count = self.policy_ops if self.policy == "rand" else 1
-            operations = ops.draw_rows(kept_for_replay(stages.operations), batch.length, count)
-        seed = draw_seed(batch.first.device) if stage.random else None
+            operations = ops.draw_rows(kept_for_replay(stages.operations), batch.length(), count)
+        seed = draw_seed(batch.device()) if stage.random else None
         return run_pass(stage, batch, ops.Images(batch.x, batch.indices, mean, std, boxes, operations, None, seed))
 
     def _transform(self, stages: Stages, batch: Batch, training: bool, mean: Any = None, std: Any = None) -> Batch:

@@ -44,6 +44,6 @@ def run_pass(stage: ops.Stage, batch: Batch, t: ops.Images) -> Batch:
     else:
         y, masks = _run(stage._replace(mask_fill=int(batch.mask_fill)), t._replace(masks=batch.masks))
     moved = batch.points
-    for backward in points.maps(stage, t, batch.length, y.device) if moved else ():
+    for backward in points.maps(stage, t, batch.length(), y.device) if moved else ():
         moved = tuple([points.moved(each, backward, (stage.height, stage.width)) for each in moved])
     return Batch(y, None, masks, batch.mask_fill, moved)

@@ -9,5 +9,6 @@ FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else c
 
 IS_X86 = TRIPLE.startswith("x86")
 HAS_MASKS = "+avx512bw" in FEATURES.split(",")  # masked loads and stores of any width cost no more than plain ones
-HAS_BFLOAT16_PAIRS = "+avx512bf16" in FEATURES.split(",")  # see `simd.fma_pairs`
+# See `simd.fma_pairs`. The LLVM 15 of Numba 0.61 declares that instruction with other types.
+HAS_BFLOAT16_PAIRS = "+avx512bf16" in FEATURES.split(",") and binding.llvm_version_info >= (16,)
 HAS_FLOAT16 = not IS_X86 or "+f16c" in FEATURES.split(",")
