@@ -1,6 +1,7 @@
 """Shared by the tests: tolerances against float64, and the layouts to try."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,11 @@ LAYOUTS = [torch.contiguous_format, torch.channels_last]
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 5e-6, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def monai_networks():
+    with mock.patch("torch.jit.interface", lambda cls: cls, create=True):  # MONAI 1.6 needs it, and torch 2.16 lacks it
+        return pytest.importorskip("monai.networks.nets")
 
 
 def assert_matches(actual, expected, dtype=None, scale=None):

@@ -104,7 +104,7 @@ def _replace(rewriter: Rewriter, members: list[fx.Node], source: fx.Node, run: R
         residual, factors = rewriter.kept(run.residual, members) if chain.post else run.residual, None
         for step in (step for step in run.steps if isinstance(step, DropPath)):
             factors = rewriter.insert(members[-1], drop_path.factors_for, x, step.p, run.factors, draws=bool(step.p))
-        rewriter.replace(members, run_chain, chain, x, residual, run.state, 0, factors, run.mask)
+        rewriter.replace(members, run_chain, chain, x, residual, run.state, 0, factors, run.mask, run.slopes)
     else:
         leave_note(members[-1], members)
 

@@ -11,7 +11,7 @@ from fastreg.fusion import matcher, table
 from fastreg.fusion.parts import ChainPart, DepthwisePart, Part
 from fastreg.fusion.stretches import interception, kept_stretch, read_stretch
 from fastreg.ops import memo, route, watching
-from fastreg.ops.chain import ChainSettings, chain_op
+from fastreg.ops.chain import ChainSettings, chain_op, channel_slopes
 from fastreg.ops.depthwise import DepthwiseInputs, bind_depthwise
 from fastreg.ops.watching import Watcher
 
@@ -36,13 +36,17 @@ def _call_each(layers: Iterable[nn.Module], x: Any, reason: str, watcher: Watche
 
 
 def _run_chain(part: ChainPart, x: Tensor, watcher: Watcher | None) -> Any:
-    layers, _, call, chain, norm, state, synchronised, exposed = part
+    layers, _, call, chain, norm, state, synchronised, exposed, slopes = part
     assert call is not None
     if (taken := x if norm is None else table.norm_input(norm, x)) is None:
         return _call_each(layers, x, "its norm does more with such an input than the kernel does", watcher)
     if synchronised:
         call = call.but(ChainSettings(chain, table.process_group(norm, x)))
-    inputs = taken, None, *state, None, None, None
+    if slopes is not None:
+        if x.dim() < 2 or not table.takes_slopes(x, slopes):
+            return _call_each(layers, x, "PReLU is fused only on a CPU, with slopes that fit its input", watcher)
+        slopes = channel_slopes(x, slopes)
+    inputs = taken, None, slopes, *state, None, None, None
     bound = chain_op.bound_call(call, inputs) if is_dynamo_compiling() else memo.find(chain_op.bind, call, inputs)
     if bound.reason:
         return _call_each(layers, x, bound.reason, watcher)

@@ -16,6 +16,7 @@ SHARED_INPUT = "it overwrites a tensor that other code may read"
 class Activation(NamedTuple):
     kind: str
     slope: float = 0.0
+    learned: bool = False  # PReLU: a "leaky_relu" whose slopes are a tensor
 
 
 class Norm(NamedTuple):
@@ -55,8 +56,8 @@ def _place(step: Step, normed: bool) -> tuple[int, dict[str, Any]]:
     """The step's slot, and the fields of a Chain that describe it there."""
     if isinstance(step, Activation):
         if normed:
-            return 4, {"post": step.kind, "post_slope": step.slope}
-        return 0, {"pre": step.kind, "pre_slope": step.slope}
+            return 4, {"post": step.kind, "post_slope": step.slope, "prelu": step.learned}
+        return -1 if step.learned else 0, {"pre": step.kind, "pre_slope": step.slope}
     if isinstance(step, Norm):
         return 1, dict(zip(("norm", "momentum", "eps", "groups", "masked"), step, strict=True))
     if isinstance(step, DropPath):
@@ -91,7 +92,7 @@ def steps_of(chain: Chain) -> tuple[Step, ...]:
         chain.norm and Norm(chain.norm, chain.momentum, chain.eps, chain.groups, chain.masked),
         chain.drop_path and DropPath(),
         chain.residual and Add(),
-        chain.post and Activation(chain.post, chain.post_slope),
+        chain.post and Activation(chain.post, chain.post_slope, chain.prelu),
         chain.noise and Noise(chain.noise, chain.amount),
         chain.window and Pool(chain.window, chain.padding, chain.ceil_mode),
     )
@@ -107,10 +108,11 @@ class Run(NamedTuple):
     residual: Any = None
     factors: Any = None  # drop path's, if they are drawn already
     mask: Any = None  # the norm's
+    slopes: Any = None  # PReLU's weight
 
     def tensors(self) -> tuple[Any, ...]:
         """All but the input."""
-        return *self.state, self.residual, self.factors, self.mask
+        return *self.state, self.residual, self.factors, self.mask, self.slopes
 
 
 PASS = Run(())
@@ -129,7 +131,8 @@ def join(head: Run, tail: Run) -> Run | None:
     norm = tail if any(isinstance(step, Norm) for step in tail.steps) else head
     residual = head.residual if tail.residual is None else tail.residual
     factors = head.factors if tail.factors is None else tail.factors
-    return Run(head.steps + tail.steps, head.inplace, norm.state, residual, factors, norm.mask)
+    slopes = head.slopes if tail.slopes is None else tail.slopes
+    return Run(head.steps + tail.steps, head.inplace, norm.state, residual, factors, norm.mask, slopes)
 
 
 def keeps_input(chain: Chain) -> bool:

@@ -158,6 +158,8 @@ def _read_torch(node: fx.Node) -> Reading | str:
         return "a setting is known only at run time"
     if isinstance(run, str):
         return run
+    if run.slopes is not None and not (example(node).is_cpu and example(node).dtype == example(source).dtype):
+        return "PReLU is fused only on a CPU, and where autocast leaves its input as it is"
     if node.target is F.batch_norm and _updates_statistics(run) and (counter := _take_counter(node)):
         run = run._replace(state=run.state._replace(batches=counter))
     return Reading(source, run)
@@ -177,7 +179,8 @@ def read(node: fx.Node) -> Reading | str | None:
         return None
     if op is chain_op:
         state = NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
-        return Reading(t.x, Run(matcher.steps_of(call.settings.chain), False, state, t.residual, t.factors, t.mask))
+        steps = matcher.steps_of(call.settings.chain)
+        return Reading(t.x, Run(steps, False, state, t.residual, t.factors, t.mask, t.slopes))
     if op is features_op and call.settings == Noise("dropout", call.settings.amount, axes=1):
         return Reading(t.x, Run((DropPath(call.settings.amount),)))
     return Reading(t.x, Run((call.settings,), node.target is op.composite_in_place)) if op is perturb_op else None

@@ -20,6 +20,8 @@ def forward(self: Any, x: Any) -> Any:
         read = table.reader(child)
         if read is None or interception(child) or isinstance(tail := read(child), str):
             break
+        if tail.slopes is not None and not table.takes_slopes(x, tail.slopes):
+            break
         longer = matcher.join(joined, tail) if tail.steps else joined
         if longer is None:
             break
@@ -28,7 +30,7 @@ def forward(self: Any, x: Any) -> Any:
     assert chain is not None
     if watcher := watching.current():
         watcher.joined([self, *following[:count]])
-    x = run_chain(chain, x, None, joined.state)
+    x = run_chain(chain, x, None, joined.state, slopes=joined.slopes)
     for child in following[count:]:
         x = child(x)
     return x

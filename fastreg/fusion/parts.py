@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn import BatchNorm2d, Module
 
 from fastreg.fusion import matcher, table
@@ -26,6 +27,7 @@ class ChainPart(NamedTuple):
     state: NormState = NO_NORM
     synchronised: bool = False
     exposed: bool = False  # whether backward keeps an input that other code holds
+    slopes: Tensor | None = None  # PReLU's weight
 
 
 class DepthwisePart(NamedTuple):
@@ -47,10 +49,12 @@ def _joined(layers: Sequence[Module], run: Run, norm: Module | None, private: bo
     if isinstance(step := run.steps[0], Convolution):
         return DepthwisePart(layers, layers[0], Depthwise(*step), _NO_SIDE, _NO_SIDE, [ChainPart(layers)])
     chain = matcher.chain_of(run.steps)
-    assert chain is not None
+    if chain is None:
+        return ChainPart(layers, "PReLU is fused only right after a norm")
     call = Call(ChainSettings(chain), route.requested) if len(run.steps) > 1 else None
     synchronised = norm is not None and table.is_synchronised(norm)
-    return ChainPart(layers, "", call, chain, norm, run.state, synchronised, not private and matcher.keeps_input(chain))
+    exposed = not private and matcher.keeps_input(chain)
+    return ChainPart(layers, "", call, chain, norm, run.state, synchronised, exposed, run.slopes)
 
 
 def _is_side(part: Part) -> bool:

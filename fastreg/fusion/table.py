@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastreg.fusion.matcher import PASS, Activation, Convolution, Norm, Pool, Run
+from fastreg.ops import route
 from fastreg.ops.activations import ACTIVATIONS
 from fastreg.ops.chain import POOLS, NormState, sync
 from fastreg.ops.depthwise import fits
@@ -219,9 +220,25 @@ def _alias(kind: str, overwrites: bool, inplace: bool = False) -> Run:
     return Run((Activation(kind),), overwrites or inplace)
 
 
+def _prelu(weight: Any) -> Run | str:
+    if route.requested == "triton":
+        return "Triton has no kernel for PReLU"
+    return Run((Activation("leaky_relu", learned=True),), slopes=weight)
+
+
+def takes_slopes(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's PReLU would accept this weight for x, and keep x's dtype."""
+    if not (x.is_cpu and weight.is_cpu) or weight.dim() > 1 or weight.numel() not in (1, x.shape[1]):
+        return False
+    if torch.is_autocast_enabled("cpu"):
+        return x.dtype == torch.get_autocast_dtype("cpu") and weight.dtype in (x.dtype, torch.float32)
+    return weight.dtype == x.dtype
+
+
 # By exact class, since a subclass may do anything. The last of these keep their own masks, collectives or layouts.
 LAYERS: dict[type, Reader] = {
     nn.Identity: lambda _: PASS,
+    nn.PReLU: lambda m: _prelu(m.weight),
     nn.MaxPool2d: lambda m: _max_pool(m.kernel_size, m.stride, m.padding, m.dilation, m.ceil_mode, m.return_indices),
     **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), norm_layer),
     **dict.fromkeys(
@@ -237,6 +254,7 @@ FUNCTIONS: dict[Any, Reader] = {
     F.dropout: lambda p=0.5, training=True, inplace=False: noise("dropout", p, training, inplace),
     torch.dropout: lambda p, train: noise("dropout", p, train),
     F.alpha_dropout: lambda p=0.5, training=False, inplace=False: noise("alpha_dropout", p, training, inplace),
+    F.prelu: _prelu,
     F.max_pool2d: _max_pool,
     torch.max_pool2d: _max_pool,
 }

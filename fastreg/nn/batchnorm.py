@@ -26,7 +26,7 @@ class _KernelBatchNorm(StandIn, BatchNormBase):
         step, state = table.batch_norm_now(self, tracing)
         group = table.process_group(self, input) if "process_group" in self.__dict__ else 0
         call = (norm_call if tracing else kept_norm_call)(step, 0, mask is not None, group, route.requested)
-        inputs = input, None, *state, None, mask, None
+        inputs = input, None, None, *state, None, mask, None
         return (chain_op.bound_call(call, inputs) if tracing else memo.find(chain_op.bind, call, inputs)).run(inputs)
 
     def _traced(self, tracer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -69,7 +69,7 @@ def steps_of(settings: Any) -> tuple[str, ...]:
         steps = *steps_of(settings.head()), "depthwise", *steps_of(settings.tail())
     elif isinstance(chain := settings, Chain):
         steps = chain.pre, chain.norm and _norm_name(chain), chain.drop_path and "drop_path", chain.residual and "add"
-        steps += chain.post, chain.noise, chain.window and "max_pool"
+        steps += "prelu" if chain.prelu else chain.post, chain.noise, chain.window and "max_pool"
     elif isinstance(settings, attention_op.Settings):
         steps = "attention", settings.p and "dropout"
     elif isinstance(settings, rows_op.Settings):

@@ -47,6 +47,7 @@ class Chain(NamedTuple):
     padding: int = 0  # 0, or 1 with a window of 3
     drop_path: bool = False  # each sample is multiplied by its factor; only after a norm
     masked: bool = False  # the norm takes a mask
+    prelu: bool = False  # `post` is "leaky_relu", with a learned slope for each channel. Only on a CPU, after a norm
     # Kernels are not specialised on the rest.
     ceil_mode: bool = False
     pre_slope: float = 0.0  # of "leaky_relu", or the alpha of "elu"
@@ -96,6 +97,7 @@ class Forward(NamedTuple):
 
     x: Tensor
     residual: Tensor | None
+    slopes: Tensor | None  # PReLU's, of x's dtype
     weight: Tensor | None  # the weight and the bias are each optional
     bias: Tensor | None
     running_mean: Tensor | None  # read by a "running" norm; both updated, if given, by a "batch" norm
@@ -115,6 +117,7 @@ class Backward(NamedTuple):
     grad_y: Tensor
     x: Tensor | None  # None where `Chain.winners_suffice`
     residual: Tensor | None  # None without a `post` activation, whose slope is all that it affects
+    slopes: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
     factors: Tensor | None
@@ -124,6 +127,7 @@ class Backward(NamedTuple):
     winners: Tensor | None
     grad_x: Tensor
     grad_residual: Tensor | None
+    grad_slopes: Tensor | None
     grad_weight: Tensor | None
     grad_bias: Tensor | None
 

@@ -39,7 +39,8 @@ def matched(monkeypatch):
     def run(chain, t):
         chains.append(name_of(chain))
         t = Operands(*t)
-        return reference.run(chain, t.x, t.residual, NormState(*t[2:7]), perturb, factors=t.factors, mask=t.mask)
+        others = {"factors": t.factors, "mask": t.mask, "slopes": t.slopes}
+        return reference.run(chain, t.x, t.residual, NormState(*t[3:8]), perturb, **others)
 
     def on_kernel(call, t, *flags):
         return real(call, t, *flags) if route.is_traced(t.x) else functools.partial(run, call.settings.chain)

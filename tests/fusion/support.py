@@ -20,7 +20,7 @@ def name_of(chain):
         chain.norm and "norm",
         chain.drop_path and "path",
         chain.residual and "add",
-        chain.post,
+        "prelu" if chain.prelu else chain.post,
         chain.noise,
         chain.window and "pool",
     )

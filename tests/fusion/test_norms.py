@@ -3,7 +3,6 @@
 import collections
 import copy
 import re
-from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import fastreg
 from fastreg import nn
 from tests.fusion.support import assert_like_stock, compiled, maps, scramble, step
 from tests.ops.oracle import padded, random_mask
+from tests.support import monai_networks
 
 LAST = torch.channels_last
 
@@ -188,10 +188,7 @@ def test_an_expanded_mask_and_an_empty_batch():
 
 
 def dynunet():
-    with mock.patch(
-        "torch.jit.interface", lambda kind: kind, create=True
-    ):  # MONAI 1.6 needs it, and torch 2.16 has none
-        nets = pytest.importorskip("monai.networks.nets")
+    nets = monai_networks()
     return nets.DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], filters=[4, 6, 8]), maps((2, 1, 8, 8, 8))
 
 

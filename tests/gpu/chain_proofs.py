@@ -46,8 +46,8 @@ def launches(work, target):
     vector, running = meta(channels, wanted=chain.norm), meta(channels, wanted=chain.norm == "batch")
     mask, seed = meta((samples, *sides), torch.bool, chain.masked), meta(1, torch.int64, chain.noise)
     stats = meta(chain.stats_shape(samples, channels), torch.float64, chain.norm)
-    forward = Forward(x, None, vector, vector, running, running, None, None, mask, seed, x, stats, None)
-    backward = Backward(x, x, None, vector, vector, None, mask, seed, stats, None, x, None, vector, vector)
+    forward = Forward(x, None, None, vector, vector, running, running, None, None, mask, seed, x, stats, None)
+    backward = Backward(x, x, None, None, vector, vector, None, mask, seed, stats, None, x, None, None, vector, vector)
     others = SimpleNamespace(gathered=lambda local: local.repeat(work.processes, 1, 1), summed=lambda local: local)
     with offline.capture(target) as found:
         kernels.prepare_forward(chain, forward)(forward, others if work.processes else None)

@@ -62,18 +62,20 @@ def check_chain(chain, x, residual=None, state=None, grad=None, mask=None):
     x = x.detach().requires_grad_()
     if chain.residual and residual is None:
         residual = torch.randn_like(x).requires_grad_()
-    actual, expected = [x, residual, *state], [exact(t) for t in (x, residual, *state)]
+    slopes = torch.randn(x.shape[1]).to(x.dtype).requires_grad_() if chain.prelu else None
+    actual = [x, residual, *state, slopes]
+    expected = [exact(t) for t in actual]
     factors = None
     if chain.drop_path:  # all different, so that none can stand in for its neighbour
         factors = (torch.rand(len(x)) + 0.5) * (torch.arange(len(x)) % 3 != 1)
         factors = factors.to(x.device, torch.promote_types(x.dtype, torch.float32))
     steps = unfused_noise(x), on_kept_positions if chain.masked else reference.normalise
-    wanted = reference.run(chain, *expected[:2], NormState(*expected[2:]), *steps, factors, mask)
+    wanted = reference.run(chain, *expected[:2], NormState(*expected[2:7]), *steps, factors, mask, expected[7])
     torch.manual_seed(SEED)
-    y = run_chain(chain, x, residual, state, factors=factors, mask=mask)
+    y = run_chain(chain, x, residual, state, factors=factors, mask=mask, slopes=slopes)
     assert y.dtype == x.dtype
     assert_matches(y, wanted)
-    for ours, theirs in zip(actual[4:], expected[4:], strict=True):
+    for ours, theirs in zip(actual[4:7], expected[4:7], strict=True):
         if ours is not None:
             assert_matches(ours, theirs, ours.dtype if ours.is_floating_point() else torch.float64)
 

@@ -78,6 +78,21 @@ def test_drop_path_where_vectors_straddle_samples(device, layout, shape):
     check_chain(COMMON["residual"]._replace(drop_path=True), maps(shape, layout, device))
 
 
+@settings(max_examples=16)
+@given(
+    chain=chains(),
+    norm=st.sampled_from(["group", "batch", "running"]),
+    shape=shapes | st.sampled_from([(40, 21, 5, 5), (4, 16, 70, 70)]),  # short planes, and several splits
+    layout=st.sampled_from(LAYOUTS),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_prelu_and_the_gradient_of_its_slopes(chain, norm, shape, layout, dtype):
+    torch.manual_seed(0)
+    chain = chain._replace(norm=norm, post="leaky_relu", prelu=True, window=chain.window * (dtype.itemsize >= 4))
+    with fastreg.backend("numba"):
+        check_chain(chain._replace(padding=chain.padding * bool(chain.window)), maps(shape, layout, "cpu", dtype))
+
+
 def test_drop_path_under_a_pool_whose_vectors_hang_over_both_ends(device):
     chain = Chain(norm="running", drop_path=True, window=3, padding=1)
     check_chain(chain, maps((5, 1, 3, 17), LAYOUTS[0], device, torch.bfloat16))

@@ -153,6 +153,8 @@ ACTIVATIONS = {
     "relu_": Op(lambda _: nn.ReLU(True)),
     "relu6": Op(lambda _: nn.ReLU6()),
     "leaky relu": Op(lambda _: nn.LeakyReLU(0.2)),
+    "prelu": Op(lambda _: nn.PReLU()),
+    "prelu by channel": Op(lambda shape: nn.PReLU(shape[1])),
     "silu_": Op(lambda _: nn.SiLU(True)),
     "gelu": Op(lambda _: nn.GELU()),
     "tanh gelu": Op(lambda _: nn.GELU("tanh")),

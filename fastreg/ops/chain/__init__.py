@@ -27,6 +27,7 @@ POOLS = ((2, 0), (3, 0), (3, 1))  # window and padding
 class Operands(NamedTuple):
     x: Tensor
     residual: Tensor | None = None
+    slopes: Tensor | None = None  # PReLU's: see `channel_slopes`
     weight: Tensor | None = None
     bias: Tensor | None = None
     running_mean: Tensor | None = None
@@ -46,6 +47,7 @@ class Results(NamedTuple):
 class Gradients(NamedTuple):
     grad_x: Tensor
     grad_residual: Tensor | None
+    grad_slopes: Tensor | None
     grad_weight: Tensor | None
     grad_bias: Tensor | None
 
@@ -63,6 +65,10 @@ def _vector(call: Call, x: Tensor, *vectors: Tensor | None) -> Spec | None:
     chain = call.settings.chain
     dtype = parameter_dtype(x.dtype, vectors, not (chain.groups and x.is_cuda))
     return Spec((call.shape or ())[1:2], dtype) if chain.norm else None
+
+
+def _slopes(call: Call, dtype: torch.dtype) -> Spec | None:
+    return Spec((call.shape or ())[1:2], dtype) if call.settings.chain.prelu else None
 
 
 def _factors(call: Call, dtype: torch.dtype) -> Spec | None:
@@ -127,6 +133,8 @@ class _Direction(Op):
             return "only batch statistics are shared with other processes"
         if chain.drop_path and not chain.norm:
             return "drop path is fused only after a norm"
+        if chain.prelu and not (chain.norm and chain.post == "leaky_relu" and call.backend == "numba"):
+            return "PReLU is fused only after a norm, on a CPU"
         if chain.window and (len(shape) != 4 or chain.pooled(shape[2]) < 1 or chain.pooled(shape[3]) < 1):
             return "the input is not a batch of maps that the pool fits"
         return None
@@ -145,7 +153,7 @@ class _Direction(Op):
 
 
 class ChainBackward(_Direction):
-    name, Inputs, Outputs, results = "chain_backward", Saved, Gradients, 4
+    name, Inputs, Outputs, results = "chain_backward", Saved, Gradients, 5
 
     def expects(self, call: Call, t: Saved) -> Any:
         chain, dtype = call.settings.chain, t.grad_y.dtype
@@ -153,6 +161,7 @@ class ChainBackward(_Direction):
         specs = {
             "x": call.like(dtype),
             "residual": call.like(dtype),
+            "slopes": _slopes(call, dtype),
             "weight": if_given(t.weight, vector),
             "bias": if_given(t.bias, vector),
             "factors": _factors(call, dtype),
@@ -165,8 +174,8 @@ class ChainBackward(_Direction):
 
     def outputs(self, call: Call, t: Saved) -> Any:
         like, vector = call.like(t.grad_y.dtype), _vector(call, t.grad_y, t.weight, t.bias)
-        residual = like if call.settings.chain.residual else None
-        specs = {"residual": residual, "weight": if_given(t.weight, vector), "bias": if_given(t.bias, vector)}
+        specs = {"residual": like if call.settings.chain.residual else None, "slopes": _slopes(call, t.grad_y.dtype)}
+        specs |= {"weight": if_given(t.weight, vector), "bias": if_given(t.bias, vector)}
         return like, *(spec if name in call.wanted else None for name, spec in specs.items())
 
     def prepare(self, call: Call, like: Saved, out: Gradients) -> Launch:
@@ -207,7 +216,16 @@ class ChainForward(_Direction):
         counter = if_given(t.batches, Spec((), torch.int64)) if chain.norm not in ("", "group") else None
         affine = if_given(t.weight, vector), if_given(t.bias, vector)
         rest = _factors(call, t.x.dtype), _mask(call), SEED if chain.noise else None
-        return like, like if chain.residual else None, *affine, running, running, counter, *rest
+        return (
+            like,
+            like if chain.residual else None,
+            _slopes(call, t.x.dtype),
+            *affine,
+            running,
+            running,
+            counter,
+            *rest,
+        )
 
     def outputs(self, call: Call, t: Operands) -> Any:
         winners = _output(call, torch.uint8) if call.settings.chain.window and call.wanted else None
@@ -230,13 +248,15 @@ class ChainForward(_Direction):
         chain, group = call.settings
         if group or not chain.norm or chain != chain.norm_alone():
             return super().prepare_reference(call, t)
-        return lambda t: reference.normalise(chain, t[0], t[2:7], t[8])
+        return lambda t: reference.normalise(chain, t[0], t[3:8], t[9])
 
     def reference(self, call: Call, t: Operands) -> Tensor:
         """Step by step. The noise, and a norm among other steps, go to their own ops."""
         (chain, group), state = call.settings, NormState(t.weight, t.bias, t.running_mean, t.running_var, t.batches)
         normalise = functools.partial(sync.normalise, group) if group else reference.normalise
-        run = functools.partial(reference.run, chain, t.x, t.residual, state, factors=t.factors, mask=t.mask)
+        run = functools.partial(
+            reference.run, chain, t.x, t.residual, state, factors=t.factors, mask=t.mask, slopes=t.slopes
+        )
         if call.backend == "torch":
             return run(normalise=normalise)
         alone = chain.norm_alone()
@@ -249,7 +269,7 @@ class ChainForward(_Direction):
         if chain.winners_suffice():
             return ("winners",)
         residual = ["residual"] * bool(chain.residual and chain.post)
-        return "x", "weight", "bias", "factors", "mask", "seed", "stats", "winners", *residual
+        return "x", "slopes", "weight", "bias", "factors", "mask", "seed", "stats", "winners", *residual
 
     def backward(self, call: Call, grad_y: Tensor, **saved: Tensor | None) -> Gradients:
         t = grad_y, *map(saved.get, Saved._fields[1:])
@@ -272,10 +292,15 @@ kept_norm_call = functools.lru_cache(maxsize=256)(norm_call)  # not under Dynamo
 
 def run_norm(step: tuple[str, float | None, float], groups: int, x: Tensor, *state: Tensor | None) -> Tensor:
     """`state` is all the fields of a NormState."""
-    t = x, None, *state, None, None, None
+    t = x, None, None, *state, None, None, None
     if is_dynamo_compiling():
         return chain_op.run(norm_call(step, groups, False, 0, route.requested), t)
     return memo.find(chain_op.bind, kept_norm_call(step, groups, False, 0, route.requested), t).run(t)
+
+
+def channel_slopes(x: Tensor, weight: Tensor | None) -> Tensor | None:
+    """PReLU's weight as the chain takes it: a slope for each channel, in x's dtype as autocast would cast it."""
+    return None if weight is None else weight.expand(x.shape[1]).to(x.dtype).contiguous()
 
 
 def run_chain(
@@ -286,6 +311,9 @@ def run_chain(
     group: int = 0,
     factors: Tensor | None = None,
     mask: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """Run the chain: in one kernel where one can, otherwise step by step, raising what torch raises."""
-    return chain_op(ChainSettings(chain, group), Operands(x, residual, *state, factors, mask))
+    return chain_op(
+        ChainSettings(chain, group), Operands(x, residual, channel_slopes(x, slopes), *state, factors, mask)
+    )

@@ -1,7 +1,7 @@
 """The chain's backward pass in torch ops."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ class Saved(NamedTuple):
     grad_y: Tensor
     x: Tensor | None = None
     residual: Tensor | None = None
+    slopes: Tensor | None = None
     weight: Tensor | None = None
     bias: Tensor | None = None
     factors: Tensor | None = None
@@ -50,7 +51,7 @@ def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
     if saved.winners is not None:
         grad = _unpool(chain, grad, saved.winners, call.shape or ())
     if chain.winners_suffice():
-        return grad, None, None, None
+        return grad, None, None, None, None
     if saved.seed is not None:
         grad = perturb_op.backward(call.but(Noise(chain.noise, chain.amount)), grad, saved.seed)[0]
 
@@ -58,7 +59,9 @@ def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
         assert saved.stats is not None and exchange is not None
         return sync.normalise_by(saved.stats, exchange, chain, x, state)
 
-    def forward(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def forward(
+        x: Tensor, residual: Tensor | None, slopes: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
         state = reference.NormState(weight, bias)
         if chain.norm == "running" and saved.stats is not None:
             state = reference.frozen(x, weight, bias, saved.stats)
@@ -66,9 +69,10 @@ def torch_backward(call: Call, saved: Saved) -> tuple[Tensor | None, ...]:
             # Torch's gradient cancels at a large mean, and the norm of x less a constant is the same.
             x = x - saved.stats[:, 0].to(x.dtype).view(*x.shape[:2], *[1] * (x.dim() - 2))
         steps, normalise = chain._replace(noise="", window=0), reference.normalise if exchange is None else joined
-        return reference.run(steps, x, residual, state, normalise=normalise, factors=saved.factors, mask=saved.mask)
+        others: dict[str, Any] = {"factors": saved.factors, "mask": saved.mask, "slopes": slopes}
+        return reference.run(steps, x, residual, state, normalise=normalise, **others)
 
-    grads = replayed_gradients(forward, (saved.x, saved.residual, saved.weight, saved.bias), grad)
+    grads = replayed_gradients(forward, (saved.x, saved.residual, saved.slopes, saved.weight, saved.bias), grad)
     if "residual" in call.wanted and saved.residual is None:
         grads[1] = grad
     return tuple(grads)

@@ -80,6 +80,7 @@ def run(
     normalise: Callable[[Chain, Tensor, NormState, Tensor | None], Tensor] = normalise,
     factors: Tensor | None = None,
     mask: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     y = activate(x, chain.pre, chain.pre_slope)
     if chain.norm:
@@ -88,7 +89,7 @@ def run(
         y = (y * factors.view(-1, *[1] * (y.dim() - 1))).to(y.dtype)
     if residual is not None:
         y = y + residual
-    y = activate(y, chain.post, chain.post_slope)
+    y = activate(y, chain.post, chain.post_slope) if slopes is None else F.prelu(y, slopes)
     if chain.noise:
         y = perturb(y, chain.noise, chain.amount)
     if chain.window:

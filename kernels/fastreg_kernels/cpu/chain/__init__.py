@@ -56,7 +56,7 @@ def _plan(chain: Chain, x: Tensor, y: Tensor) -> tuple[Plan, tuple]:
 def _sums(chain: Chain, like: Forward | Backward) -> bool:
     if isinstance(like, Forward):
         return chain.measures()
-    return chain.measures() or like.grad_weight is not None or like.grad_bias is not None
+    return chain.measures() or any(grad is not None for grad in (like.grad_slopes, like.grad_weight, like.grad_bias))
 
 
 def _resumes(chain: Chain, like: Backward) -> str:
@@ -77,7 +77,9 @@ class Pass:
             kernel = forward_kernel(*choices)
         else:
             plan, choices = _plan(chain, like.grad_x, like.grad_y)
-            kernel = backward_kernel(*choices, self.sums, _resumes(chain, like))
+            kernel = backward_kernel(*choices, self.sums, like.grad_slopes is not None, _resumes(chain, like))
+            if like.grad_slopes is not None:  # the kernel writes each split's sums there: see `prepare_backward`
+                like = like._replace(grad_slopes=placeholder(torch.float64, plan.splits, plan.channels))
             self.has_shares = chain.norm == "group" and (like.grad_weight is not None or like.grad_bias is not None)
         self.plan, self.kept = plan, all_kept(plan.size // plan.channels // plan.samples, plan.channels, plan.inner)
         partials = placeholder(torch.float64, 2 * plan.splits, plan.channels)
@@ -172,8 +174,8 @@ def _grouped_backward(backward: Pass, whole: Callable[..., None], like: Backward
     return launch
 
 
-def prepare_backward(chain: Chain, like: Backward) -> Launch:
-    backward, measured = Pass(chain, like), chain.norm == "batch"
+def _backward(chain: Chain, backward: Pass, like: Backward) -> Launch:
+    measured = chain.norm == "batch"
     stages = REDUCE | FINISH | MERGE | APPLY if chain.measures() else REDUCE | FINISH if backward.sums else APPLY
     whole = backward.staged(stages)
     if backward.has_shares:
@@ -193,3 +195,19 @@ def prepare_backward(chain: Chain, like: Backward) -> Launch:
         return backward.staged(APPLY, numbers._replace(population=1.0))(*tensors, partials)
 
     return launch
+
+
+def prepare_backward(chain: Chain, like: Backward) -> Launch:
+    backward = Pass(chain, like)
+    launch = _backward(chain, backward, like)
+    if like.grad_slopes is None:
+        return launch
+    new_sums = allocator(placeholder(torch.float64, backward.plan.splits, backward.plan.channels))
+
+    def launch_and_add_splits(tensors: tuple, exchange: Exchange | None) -> None:
+        t, sums = Backward._make(tensors), new_sums()
+        assert t.grad_slopes is not None
+        launch(t._replace(grad_slopes=sums), exchange)
+        t.grad_slopes.copy_(sums.sum(0))
+
+    return launch_and_add_splits

@@ -8,7 +8,7 @@ from fastreg_kernels.chain import Chain
 from fastreg_kernels.cpu.chain import norm, pooling, samples
 from fastreg_kernels.cpu.chain.plan import PLANES
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
-from fastreg_kernels.cpu.chain.steps import Trace, kept_only, random_at, read, trace, write
+from fastreg_kernels.cpu.chain.steps import Trace, kept_only, random_at, read, trace, with_slopes, write
 from fastreg_kernels.cpu.chain.walks import NO_SUMS, SHORT_SUMS, Coefficients, Site, Terms, flat_walk, pool_walk
 from fastreg_kernels.cpu.formulas import differentiate, norm_gradient, perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -24,12 +24,15 @@ def _through_drop_path(values: Trace, grad: Value) -> Value:
     return kept_only(values.kept, grad if values.factors is None else grad * values.factors)
 
 
+def _through_noise(chain: Chain, a: Any, position: Value, grad: Value) -> Value:
+    kind = perturbation(chain.noise).linear_part
+    return perturbed(kind, a.terms, grad, random_at(chain, a, position)) if kind else grad
+
+
 def _to_norm_output(chain: Chain, a: Any, values: Trace, vector: Vector, in_runs: bool) -> Value:
-    """Back through the noise and the second activation, which gives the residual's gradient, and drop path."""
+    """Back through the second activation, which gives the residual's gradient, and through drop path."""
     position, mask, grad = vector
-    if kind := perturbation(chain.noise).linear_part:
-        grad = perturbed(kind, a.terms, grad, random_at(chain, a, position))
-    grad = differentiate(chain.post, a.numbers.post_slope, values.before_post, grad)
+    grad = differentiate(chain.post, values.slope, values.before_post, grad)
     if a.grad_residual is not None:
         write(a, a.grad_residual, in_runs, position, mask, grad)
     return _through_drop_path(values, grad)
@@ -60,7 +63,7 @@ def _walk(
 
 
 @kernel
-def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, resumes: str) -> Body:
+def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, sums_slopes: bool, resumes: str) -> Body:
     """`resumes` names the tensor from which the second sweep takes what the first has found, if there is one: the
     residual's gradient, or that of the norm's output, parked in "out"."""
     chain, planar = Chain(*structure), way == PLANES
@@ -69,22 +72,25 @@ def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, res
     def reduce(a: Any, k: Coefficients, vectors: list[Vector]) -> Terms:
         terms = []
         for position, mask, incoming in vectors:
-            values = trace(chain, a, k, position, mask)
+            values, incoming = trace(chain, a, k, position, mask), _through_noise(chain, a, position, incoming)
             grad = _to_norm_output(chain, a, values, (position, mask, incoming), reduces_in_runs)
             if mask is not None and activation(chain.post).overflows:  # otherwise a masked lane's zero stays zero
                 grad = where(mask, grad, 0)
             if resumes == "out":
                 a.out.store(position, grad, mask)
-            terms.append((grad, grad * values.centred))
+            terms.append([grad, grad * values.centred])
+            if sums_slopes:  # PReLU's derivative by its slope is its input, wherever that is not positive
+                terms[-1].append(kept_only(mask, where(values.before_post > 0, 0, incoming * values.before_post)))
             if chain.norm == "running":  # its input gradient does not wait for the sums
                 write(a, a.out, reduces_in_runs, position, mask, _to_input(chain, a, k, values, grad))
-        plain, weighted = (sum(column[1:], column[0]) for column in zip(*terms, strict=True))
-        return (plain.to(F64), weighted.to(F64), None) if chain.window else (plain, weighted, None)
+        totals = [sum(column[1:], column[0]) for column in zip(*terms, strict=True)]
+        plain, weighted, *slopes = [total.to(F64) for total in totals] if chain.window else totals
+        return (plain, weighted, None, slopes[0]) if slopes else (plain, weighted, None)
 
     def apply(a: Any, k: Coefficients, vectors: list[Vector]) -> None:
         for position, mask, grad in vectors:
             if not chain.winners_suffice():
-                values = trace(chain, a, k, position, mask)
+                values, grad = trace(chain, a, k, position, mask), _through_noise(chain, a, position, grad)
                 grad = _to_norm_output(chain, a, values, (position, mask, grad), applies_in_runs)
                 grad = _to_input(chain, a, k, values, grad)
             write(a, a.out, applies_in_runs, position, mask, grad)
@@ -97,17 +103,15 @@ def backward_kernel(structure: tuple, way: str, narrow: bool, summing: bool, res
             grad = _through_drop_path(values, read(a, a.grad_residual, position, mask))
             write(a, a.out, True, position, mask, _to_input(chain, a, k, values, grad))
 
+    coefficients = with_slopes(chain, norm.coefficients) if chain.norm else None
     if not summing:
-        return assemble(
-            way,
-            None,
-            None,
-            Sweep(norm.coefficients if chain.norm else None, _walk(chain, planar, narrow, False, apply)),
-        )
-    first = Sweep(norm.coefficients, _walk(chain, planar, narrow, True, reduce))
+        return assemble(way, None, None, Sweep(coefficients, _walk(chain, planar, narrow, False, apply)))
+    first = Sweep(coefficients, _walk(chain, planar, narrow, True, reduce), sums_slopes)
     if chain.norm == "running":
         return assemble(way, first, norm.finish_gradients, None)
     walk = flat_walk(planar, NO_SUMS, resume, resumes) if resumes else _walk(chain, planar, narrow, False, apply)
     grouped = chain.norm == "group"
-    finish, second = (partial(step, grouped=grouped) for step in (norm.finish_gradients, norm.gradient_coefficients))
-    return assemble(way, first, finish, Sweep(second, walk), merge=samples.merge_sums if grouped else None)
+    finish = partial(norm.finish_gradients, grouped=grouped)
+    second = with_slopes(chain, partial(norm.gradient_coefficients, grouped=grouped))
+    merge = samples.merge_sums if grouped else None
+    return assemble(way, first, finish, Sweep(second, walk), merge=merge)

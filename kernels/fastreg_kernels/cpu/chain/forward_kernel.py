@@ -8,7 +8,7 @@ from fastreg_kernels.cpu.chain import norm, pooling, samples
 from fastreg_kernels.cpu.chain.mask import kept_lanes
 from fastreg_kernels.cpu.chain.plan import PLANES, ROWS
 from fastreg_kernels.cpu.chain.stages import Sweep, assemble
-from fastreg_kernels.cpu.chain.steps import random_at, read, trace, write
+from fastreg_kernels.cpu.chain.steps import random_at, read, trace, with_slopes, write
 from fastreg_kernels.cpu.chain.walks import NO_SUMS, WIDE_SUMS, Coefficients, Site, Terms, flat_walk, pool_walk
 from fastreg_kernels.cpu.formulas import activate, is_flat, perturbed
 from fastreg_kernels.cpu.runtime import Body, kernel
@@ -56,14 +56,14 @@ def forward_kernel(structure: tuple, way: str, narrow: bool) -> Body:
     if not chain.norm:
         return assemble(way, None, None, Sweep(None, walk))
     if chain.norm == "running":
-        return assemble(
-            way, None, None, Sweep(partial(norm.coefficients, from_running=True), walk), norm.record_running
-        )
+        from_running = with_slopes(chain, partial(norm.coefficients, from_running=True))
+        return assemble(way, None, None, Sweep(from_running, walk), norm.record_running)
     measure = Sweep(
         lambda *channels: Coefficients(norm.pivot(chain.pre, way != ROWS, *channels)),
         flat_walk(planar, WIDE_SUMS, partial(_deviations, chain)),
     )
     finish = partial(norm.finish_statistics, chain.pre, way != ROWS)
+    apply = Sweep(with_slopes(chain, norm.coefficients), walk)
     if chain.norm == "group":
-        return assemble(way, measure, finish, Sweep(norm.coefficients, walk), merge=samples.merge_moments)
-    return assemble(way, measure, finish, Sweep(norm.coefficients, walk), norm.update_running)
+        return assemble(way, measure, finish, apply, merge=samples.merge_moments)
+    return assemble(way, measure, finish, apply, norm.update_running)

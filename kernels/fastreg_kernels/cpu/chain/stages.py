@@ -24,6 +24,7 @@ OnChannels = Callable[[Any, Value, Value], Any]  # staged code for a vector of c
 class Sweep(NamedTuple):
     coefficients: OnChannels | None
     walk: Walk
+    sums_slopes: bool = False  # whether the walk has a third sum, which each split leaves in `a.grad_slopes`
 
 
 def schedule(plan: Plan, stages: int, threads: int) -> list[Step]:
@@ -85,16 +86,22 @@ def _tabulate(way: str, coefficients: OnChannels | None, a: Any, table: Buffer, 
                 table[row + width * p.fold * p.inner + column] = table[row + column]
 
 
-def _reduce(way: str, walk: Walk, a: Any, tables: Tables, low: Value, high: Value, split: Value) -> None:
+def _reduce(way: str, sweep: Sweep, a: Any, tables: Tables, low: Value, high: Value, split: Value) -> None:
     p, width = a.plan, high - low
     for column in span(0, width * p.fold * (p.inner if way == SPREAD else 1), LANES):
-        for start in (0, ROW):
+        for start in range(0, (2 + sweep.sums_slopes) * ROW, ROW):
             tables.sums.store(start + column, splat(0, F64))
-    walk(a, tables, low, high, split)
-    for row in span(0, 2):
+    sweep.walk(a, tables, low, high, split)
+
+    def hand_over(sums: Buffer, out: Buffer) -> None:
         if way == SPREAD:
-            _gather_spread(tables.sums + row * ROW, width * p.fold, p.inner)
-        _add_rows(a.partials + ((2 * split + row) * p.channels + low), tables.sums + row * ROW, width, p.fold, width)
+            _gather_spread(sums, width * p.fold, p.inner)
+        _add_rows(out + low, sums, width, p.fold, width)
+
+    for row in span(0, 2):
+        hand_over(tables.sums + row * ROW, a.partials + (2 * split + row) * p.channels)
+    if sweep.sums_slopes:
+        hand_over(tables.sums + 2 * ROW, a.grad_slopes + split * p.channels)
 
 
 def assemble(
@@ -121,7 +128,7 @@ def assemble(
             with when(a.stage & REDUCE != 0):
                 _tabulate(way, reduce.coefficients, own, tables.coefficients, low, high)
                 for split in span(first, last):
-                    _reduce(way, reduce.walk, a, tables, low, high, sample * splits + split)
+                    _reduce(way, reduce, a, tables, low, high, sample * splits + split)
             with when(a.stage & FINISH != 0):
                 with when(splits > 1):
                     for row in span(0, 2):

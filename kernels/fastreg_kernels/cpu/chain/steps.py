@@ -1,5 +1,6 @@
 """The elementwise steps of a chain, on one vector. Backward recomputes them, to the same bits."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fastreg_kernels.chain import Chain
@@ -20,6 +21,7 @@ class Trace(NamedTuple):
     kept: Value | None  # the lanes that the norm's mask keeps
     centred: Value
     factors: Value | None
+    slope: Value  # the second activation's
     before_post: Value
     before_noise: Value
 
@@ -68,7 +70,15 @@ def trace(
         y *= factors
     if with_residual and a.residual is not None:
         y += read(a, a.residual, position, mask)
-    return Trace(x, kept, centred, factors, y, activate(chain.post, a.numbers.post_slope, y))
+    slope = k.slope if chain.prelu else a.numbers.post_slope
+    return Trace(x, kept, centred, factors, slope, y, activate(chain.post, slope, y))
+
+
+def with_slopes(chain: Chain, coefficients: Callable[..., Coefficients]) -> Callable[..., Coefficients]:
+    """Add PReLU's slopes, if the chain has them, to what a norm's function gives for a vector of channels."""
+    if not chain.prelu:
+        return coefficients
+    return lambda a, channel, mask: coefficients(a, channel, mask)._replace(slope=a.slopes.load(channel, mask))
 
 
 def random_at(chain: Chain, a: Any, position: Value) -> Value:

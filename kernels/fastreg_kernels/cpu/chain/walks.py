@@ -37,17 +37,18 @@ _SHORT_RUN = 32 * LANES  # elements of a plane. A tile of rows has about as many
 
 
 class Coefficients(NamedTuple):
-    """Those of `fastreg_kernels.steps.norm`."""
+    """Those of `fastreg_kernels.steps.norm`, and PReLU's slope."""
 
     centre: Any
     scale: Any = None
     shift: Any = None
     tilt: Any = None
     offset: Any = None
+    slope: Any = None
 
 
 class Tables(NamedTuple):
-    """A thread's rows of coefficients and its two rows of sums, with a column for each channel of a group."""
+    """A thread's rows of coefficients and its three rows of sums, with a column for each channel of a group."""
 
     coefficients: Buffer
     sums: Buffer
@@ -55,7 +56,7 @@ class Tables(NamedTuple):
 
 def make_tables(like: Buffer) -> Tables:
     dtype = torch.float64 if like.element == F64 else torch.float32
-    return Tables(stack_buffer(dtype, len(Coefficients._fields) * ROW), stack_buffer(torch.float64, 2 * ROW))
+    return Tables(stack_buffer(dtype, len(Coefficients._fields) * ROW), stack_buffer(torch.float64, 3 * ROW))
 
 
 class Site(NamedTuple):
@@ -86,7 +87,8 @@ class Site(NamedTuple):
         return where(inside, position, 0), mask
 
 
-Terms = tuple[Value, Value, Value | None] | None  # one term, and one or two factors of the other
+# The first sum's term, the second's as one or two factors, and for PReLU's gradient the term of a third.
+Terms = tuple[Value, Value, Value | None] | tuple[Value, Value, None, Value] | None
 Walk = Callable[[Any, Tables, Value, Value, Value], None]  # (a, tables, first channel, last channel + 1, split)
 
 
@@ -101,16 +103,18 @@ class _Strip:
         table, columns = tables.coefficients, [row * ROW + column for row in range(len(Coefficients._fields))]
         self.k = Coefficients(*(splat(table[at], table.element) if planar else table.load(at) for at in columns))
         self._planar, self._totals = planar, tables.sums + column
-        self._sums, self._summing = [Variable(splat(0, table.element if short else F64)) for _ in range(2)], False
+        self._sums, self._used = [Variable(splat(0, table.element if short else F64)) for _ in range(3)], 0
 
     def add(self, terms: Terms) -> None:
         if terms is not None:
-            (first, second, factor), sums, self._summing = terms, self._sums, True
+            (first, second, factor, *third), sums, self._used = terms, self._sums, len(terms) - 1
             sums[0].value += first
             sums[1].value = sums[1].value + second if factor is None else fma(second, factor, sums[1].value)
+            for term in third:
+                sums[2].value += term
 
     def end(self) -> None:
-        for at, sums in zip((0, ROW), self._sums, strict=True) if self._summing else ():
+        for at, sums in zip(range(0, self._used * ROW, ROW), self._sums, strict=False):
             if self._planar:
                 self._totals[at] += total(sums.value).to(F64)
             else:

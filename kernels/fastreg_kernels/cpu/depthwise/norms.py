@@ -30,8 +30,9 @@ def stages_of(chain: Chain, stages: int, like: Forward | Backward) -> Callable[.
 
 
 def forward_tensors(x: Tensor, state: tuple, y: Tensor, stats: Tensor) -> Forward:
-    return Forward(x, None, *state, None, None, None, y, stats, None)  # type: ignore[call-arg]
+    return Forward(x, None, None, *state, None, None, None, y, stats, None)  # type: ignore[call-arg]
 
 
 def backward_tensors(grad_y: Tensor, x: Any, affine: tuple, stats: Tensor, grad_x: Tensor, grads: tuple) -> Backward:
-    return Backward(grad_y, x, None, *affine, None, None, None, stats, None, grad_x, None, *grads)  # type: ignore[call-arg]
+    read = grad_y, x, None, None, *affine, None, None, None, stats, None
+    return Backward._make((*read, grad_x, None, None, *grads))
