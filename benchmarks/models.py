@@ -1,10 +1,9 @@
-"""Whole models, each side in its own process, with glibc's default settings: python -m benchmarks.models NAME..."""
+"""Whole training steps, each side in a process of its own: python -m benchmarks.models NAME..."""
 
 import argparse
 import json
 import multiprocessing
 import os
-import resource
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -25,8 +24,8 @@ from fastreg.pipeline.allocator import keep_freed_memory
 from fastreg.tools.timing import saved_bytes
 
 RESULTS = ROOT / "benchmarks" / "results" / "models"
-HEAP_KEPT = "heap kept"
-_SETTLING_STEPS = 3  # untimed, while the heap grows to the size that it keeps
+DEFAULT_HEAP, HEAP_KEPT = "default heap", "heap kept"
+_TURN = 0.4  # seconds
 
 
 def forward_backward(model, forward, inputs, dtype):
@@ -79,19 +78,6 @@ MODELS = {
     "distilgpt2_bfloat16": _from_hub(
         "distilgpt2's body, 2×1,024", _distilgpt2, (Target(2.3), Target(3, quantity="saved_bytes")), torch.bfloat16
     ),
-    # For processors without bfloat16 instructions, where a whole step takes torch minutes.
-    "minilm_layer_bfloat16": _from_hub(
-        "One layer of all-MiniLM-L6-v2, 4×256",
-        partial(hub_model, _MINILM, 4, 256, num_hidden_layers=1),
-        (Target(),),
-        torch.bfloat16,
-    ),
-    "distilgpt2_layer_bfloat16": _from_hub(
-        "One layer of distilgpt2, 1×256",
-        partial(hub_model, _DISTILGPT2, 1, 256, n_layer=1),
-        (Target(), Target(quantity="saved_bytes")),
-        torch.bfloat16,
-    ),
 }
 
 
@@ -130,24 +116,24 @@ def _build(row, side):
     return model, as_run_by(side, model, row.backend), inputs
 
 
-def check(name):
-    row = MODELS[name]
-    return check_step(*_build(row, OURS), row.dtype == torch.bfloat16)
-
-
 def prepare(name, side):
-    """Take the first step, which compiles, and count what it saves."""
+    """Take the first step, which compiles, and count what it saves. fastreg's is first held against stock's."""
     global _step
     row = MODELS[name]
-    _step = row.step(*_build(row, side), row.dtype)
+    built = _build(row, side)
+    if side == OURS:
+        check_step(*built, row.dtype == torch.bfloat16)
+    _step = row.step(*built, row.dtype)
     return saved_bytes(_step)
 
 
-def time_step():
-    """Seconds, and page faults."""
-    faults, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, perf_counter()
-    _step()
-    return perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
+def take_turn():
+    """The seconds of each step. A short step is slow just after a process wakes, so the first of several is dropped."""
+    times, start = [], perf_counter()
+    while (now := perf_counter()) - start < _TURN:
+        _step()
+        times.append(perf_counter() - now)
+    return times[1:] or times
 
 
 def _process():
@@ -157,69 +143,49 @@ def _process():
     return ProcessPoolExecutor(1, context)
 
 
-def _take_turns(processes, rounds):
-    """The sides take one step each in turn, so that a change in the machine's speed affects them all alike."""
-    samples = {side: [] for side in processes}
-    for _ in range(rounds and _SETTLING_STEPS + rounds):
-        for side, process in processes.items():
-            samples[side].append(process.submit(time_step).result())
-    return {side: taken[_SETTLING_STEPS:] for side, taken in samples.items()}
+def _median_seconds(processes, rounds):
+    """The sides take turns, so that a change in the machine's speed affects them all alike.
+
+    The first round is not counted: in it the heap grows to the size that it keeps.
+    """
+    turns = [{side: each.submit(take_turn).result() for side, each in processes.items()} for _ in range(1 + rounds)]
+    return {side: statistics.median(time for turn in turns[1:] for time in turn[side]) for side in processes}
 
 
-def run(name, sides, rounds, heap_kept=False):
-    """The samples of each case, and the bytes that each side saves."""
+def run(name, sides, rounds):
+    """A case with glibc's default settings, and then one in the same processes with the heap kept."""
     with ExitStack() as stack:
         processes = {side: stack.enter_context(_process()) for side in sides}
         prepared = {side: process.submit(prepare, name, side) for side, process in processes.items()}
         saved = {side: future.result() for side, future in prepared.items()}
-        cases = {name: _take_turns(processes, rounds)}
-        if heap_kept:
-            for process in processes.values():
-                process.submit(keep_freed_memory).result()
-            cases[HEAP_KEPT] = _take_turns(processes, rounds)
-    return cases, saved
-
-
-def _case(name, taken, saved):
-    samples, faults = ({side: [pair[i] for pair in pairs] for side, pairs in taken.items()} for i in range(2))
-    seconds, faults = ({side: statistics.median(values) for side, values in each.items()} for each in (samples, faults))
-    case = {"name": name, "seconds": seconds, "samples": samples, "saved_bytes": saved, "page_faults": faults}
-    return case | {"copy_seconds": None, "ceiling_share": None, "notes": {}}
-
-
-def result_of(name, taken, saved):
-    row, cases = MODELS[name], [_case(case, pairs, saved) for case, pairs in taken.items()]
-    conditions = measure.conditions(Settings(dtype=row.dtype), {})
-    targets = [target._replace(cases=name) for target in row.targets] if len(cases) > 1 else row.targets
-    return measure.group_result(Group(name, row.title, (), targets, row.requires), conditions, cases)
+        seconds = {DEFAULT_HEAP: _median_seconds(processes, rounds)}
+        for process in processes.values():
+            process.submit(keep_freed_memory).result()
+        seconds[HEAP_KEPT] = _median_seconds(processes, rounds)
+    unused = {"copy_seconds": None, "ceiling_share": None, "notes": {}}
+    cases = [{"name": case, "seconds": times, "saved_bytes": saved, **unused} for case, times in seconds.items()]
+    row = MODELS[name]
+    group = Group(name, row.title, (), [target._replace(cases=DEFAULT_HEAP) for target in row.targets], row.requires)
+    return measure.group_result(group, measure.conditions(Settings(dtype=row.dtype), {}), cases)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("names", nargs="+", choices=MODELS, metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--rounds", type=int, default=7, help="timed steps of each side")
+    parser.add_argument("--rounds", type=int, default=5, help="the timed turns of each side")
     parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, and record nothing")
     parser.add_argument("--convert", action="store_true", help="also time `convert` alone, and record nothing")
-    parser.add_argument("--record", action="store_true", help="record even without Inductor")
-    parser.add_argument("--heap-kept", action="store_true", help="then time again, with glibc keeping freed memory")
-    parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
-    parser.add_argument("--check", action="store_true", help="only hold fastreg's step against stock's")
     arguments = parser.parse_args()
     if tuned := [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES", "THP_MEM_ALLOC"))]:
         parser.error(f"these runs are for the allocator's default settings: unset {', '.join(tuned)}")
     sides = [OURS, "eager", *["compile"] * (not arguments.no_compile), *["convert"] * arguments.convert]
     for name in arguments.names:
-        if arguments.check:
-            print(name, check(name))
-        elif arguments.warm:
-            run(name, [side for side in sides if side != "eager"], 0)
-        else:
-            result = result_of(name, *run(name, sides, arguments.rounds, arguments.heap_kept))
-            print(report.case_table(result), end="\n\n")
-            if (arguments.record or not arguments.no_compile) and not arguments.convert:
-                RESULTS.mkdir(exist_ok=True)
-                text = json.dumps(result, indent=1, ensure_ascii=False)
-                (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+        result = run(name, sides, arguments.rounds)
+        print(result["title"], report.case_table(result), sep="\n", end="\n\n", flush=True)
+        if not (arguments.no_compile or arguments.convert):
+            RESULTS.mkdir(exist_ok=True)
+            text = json.dumps(result, indent=1, ensure_ascii=False)
+            (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """U-Nets with InstanceNorm or GroupNorm, for benchmarks.models. Each gives a stock model and its inputs."""
 
+from unittest import mock
+
 import torch
 
 
 def dynunet(last):
     """The first four stages of nnU-Net's 3-D network, as MONAI builds it."""
-    from monai.networks.nets import DynUNet
+    with mock.patch("torch.jit.interface", lambda cls: cls, create=True):  # MONAI 1.6 needs it, and torch 2.16 lacks it
+        from monai.networks.nets import DynUNet
 
     model = DynUNet(3, 1, 3, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=[32, 64, 128, 256])
     layout = torch.channels_last_3d if last else torch.contiguous_format

@@ -65,11 +65,7 @@ class Shapes(NamedTuple):
 
 MAPS = Shapes(
     check=(9, 20, 15, 23),
-    # In float32: 1, 6, 13, 26, 53 and 206 MB.
-    bench=(
-        *((32, 163, 7, 7), (128, 64, 14, 14), (128, 32, 28, 28)),
-        *((64, 2048, 7, 7), (32, 131, 56, 56), (64, 64, 112, 112)),
-    ),
+    bench=((32, 163, 7, 7), (128, 32, 28, 28), (32, 131, 56, 56)),  # in float32: 1, 13 and 53 MB
     sizes=((4, 4, 4, 4), (8, 17, 7, 7), (16, 40, 21, 21), (24, 48, 60, 60)),
     unusual=(
         *((16, 16), (16, 64, 8, 8)),
@@ -85,7 +81,6 @@ MAPS = Shapes(
 )
 # Those of MobileNets and EfficientNets. In float32: 2, 6, 14 and 38 MB.
 _EXPANDED_MAPS = MAPS._replace(bench=((24, 1152, 4, 4), (24, 240, 16, 16), (24, 144, 32, 32), (24, 96, 64, 64)))
-_FEWER_MAPS = MAPS._replace(bench=MAPS.bench[::2])
 # Those of diffusion models, of U-Nets in 2-D and in 3-D, and of speech models. In float32: 1 to 67 MB.
 _LATENTS = MAPS._replace(bench=((8, 1280, 8, 8), (8, 320, 32, 32), (2, 128, 128, 128), (1, 128, 256, 256)))
 _SLICES = MAPS._replace(bench=((12, 256, 16, 16), (1, 64, 256, 256), (12, 64, 128, 128)))
@@ -260,6 +255,7 @@ _LAYERS: dict[str, Callable[[Library, Case], Module]] = {
     "depthwise 3": partial(_depthwise, 3, 1),
     "depthwise 5, stride 2": partial(_depthwise, 5, 2),
     "LeakyReLU": lambda nn, case: nn.LeakyReLU(case.rate / 2),
+    "PReLU": lambda nn, case: nn.PReLU(dtype=getattr(torch, case.dtype)),
     "Dropout2d": lambda nn, case: getattr(nn, f"Dropout{len(case.shape) - 2}d")(case.rate),
     "DropBlock2d": lambda nn, case: nn.DropBlock2d(case.rate / 2, case.block),
     "penalty": _penalty,
@@ -398,6 +394,16 @@ CATALOGUE = {
         moved=8,
         launches=4,
     ),
+    "in_prelu": Entry(
+        "InstanceNorm → PReLU",
+        shapes=_SLICES,
+        fits=_has_planes,
+        by_channel=False,
+        checks={"instance norm > prelu": {}},
+        bench=Bench((3, 2), 2.5, worst=1, title="InstanceNorm2d → PReLU"),
+        ways=_EVERY_WAY,
+        cpu_only=True,
+    ),
     "in_leaky_3d": Entry(
         "InstanceNorm → LeakyReLU",
         shapes=_VOLUMES,
@@ -456,14 +462,12 @@ CATALOGUE = {
     "alpha_dropout": Entry(
         "AlphaDropout",
         _dropout_function("alpha_dropout"),
-        shapes=_FEWER_MAPS,
         checks={"alpha dropout": {}},
         bench=Bench((2, 2), 5),
         moved=4,
     ),
     "gaussian_dropout": Entry(
         "GaussianDropout",
-        shapes=_FEWER_MAPS,
         checks={"gaussian dropout": {}},
         error=_NORMALS_ERROR,
         bench=Bench((2, 2), 5),
@@ -471,7 +475,6 @@ CATALOGUE = {
     ),
     "drop_block": Entry(
         "DropBlock2d",
-        shapes=_FEWER_MAPS,
         fits=partial(_is_map, side=3),
         requires=["torchvision"],
         checks={"drop block": {}},
@@ -482,7 +485,6 @@ CATALOGUE = {
     "channel_dropout": Entry(
         "Dropout2d",
         _dropout_function("dropout{}"),
-        shapes=_FEWER_MAPS,
         fits=lambda shape: len(shape) > 2,
         checks={"channel dropout": {}, "channel dropout, channels last": _LAST},
         bench=Bench((2, 2), worst=1, name="dropout2d"),
@@ -491,7 +493,7 @@ CATALOGUE = {
         launches=4,
     ),
     "feature_alpha_dropout": Entry("FeatureAlphaDropout", _dropout_function("feature_alpha_dropout")),
-    "drop_path": Entry("DropPath", shapes=_FEWER_MAPS, requires=["torchvision"], bench=Bench((2, 2), worst=1)),
+    "drop_path": Entry("DropPath", requires=["torchvision"], bench=Bench((2, 2), worst=1)),
     "attention": Entry(
         "attention",
         inputs=lambda case: [case.shape] * 3,
