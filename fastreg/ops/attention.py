@@ -21,10 +21,10 @@ from fastreg_kernels.attention import Attention, Backward, Forward, noise_shape,
 
 class AttentionSettings(NamedTuple):
     p: float
-    scale: float | None  # None is one over the root of the head size
+    scale: float | None  # None means 1 / sqrt(head size)
     causal: bool
-    follows_query: bool  # whether the output's axes lie in the query's order, or else contiguously
-    copies_result: bool = True  # for backward, so that the caller may overwrite it, as torch lets it with dropout
+    follows_query: bool  # whether the output's axes have the query's order in memory. If not, it is contiguous
+    copies_result: bool = True  # whether backward keeps a copy, so that the caller may overwrite the result
 
     def resolved(self, query: Tensor) -> Attention:
         return Attention(self.p, query.shape[3] ** -0.5 if self.scale is None else self.scale, self.causal)
@@ -70,24 +70,26 @@ def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def _order(strides: Sequence[int]) -> list[int]:
-    """The axes from the outermost in memory, with the head size last."""
+    """The axes from the outermost in memory to the innermost. The head size's axis always comes last."""
     return [*sorted(range(3), key=lambda axis: -strides[axis]), 3]
 
 
 def _dense(shape: Sequence[int], dtype: torch.dtype, like: Sequence[int]) -> Spec:
-    """A dense tensor whose axes lie as these strides' do, so that merging the heads again copies nothing."""
+    """The Spec of a dense tensor whose axes have the order of the strides `like`, so that the caller can merge the
+    heads again without a copy.
+    """
     order = _order(like)
     strides = strides_for([shape[axis] for axis in order])
     return Spec(shape, dtype, [strides[order.index(axis)] for axis in range(4)])
 
 
 def _in_place(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Spec:
-    """The kernels read any strides."""
+    """A Spec with the tensor's own strides. The kernels read any strides, so the tensor is never copied."""
     return Spec(shape, dtype, tensor.stride())
 
 
 def _weighted_values(call: Call, t: Any, seed: Tensor | None) -> Tensor:
-    """The whole matrix in torch's ops, with the kernel's mask."""
+    """Attention in torch's ops, with the kernel's dropout mask. It builds the whole L x S matrix."""
     p, scale, causal = call.settings.resolved(t.query)
     wide, group = summed_dtype(t.query.dtype), t.query.shape[1] // t.key.shape[1]
     key, value = (x.to(wide).repeat_interleave(group, 1) for x in (t.key, t.value))
@@ -163,7 +165,7 @@ class AttentionBackward(_Direction):
         return lambda t, out: launch((*t, *out))
 
     def reference(self, call: Call, t: Saved) -> Any:
-        """For second derivatives and batched gradients."""
+        """Recomputes attention in torch's ops and differentiates it, for second derivatives and batched gradients."""
 
         def attend(*inputs: Any) -> Tensor:
             return _weighted_values(call, Operands(*inputs), t.seed)
@@ -208,7 +210,7 @@ class AttentionForward(_Direction):
             return F.scaled_dot_product_attention(
                 t.query, t.key, t.value, t.mask, p, causal, scale=scale, enable_gqa=grouped
             )
-        # Laid out as the kernel's, since a dropout that follows counts its elements in memory.
+        # The result gets the kernel's layout, because a dropout after it numbers the elements in memory order.
         order = _order(call.strides or t.query.stride()) if follows_query else [0, 1, 2, 3]
         out = _weighted_values(call, t, self.seed(t))
         return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
@@ -225,20 +227,20 @@ attention_op, backward_op = AttentionForward(), AttentionBackward()
 
 
 def _is_ordinary(tensor: Any) -> bool:
-    """A CausalBias is a tensor with no meaningful values, which only torch's function understands."""
+    """Whether this is a strided tensor with real values. A CausalBias has none: only torch's function reads it."""
     bias = getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ())
     strided = isinstance(tensor, Tensor) and not tensor.is_nested and tensor.layout == torch.strided
     return strided and not isinstance(tensor, bias)
 
 
 def _autocast(tensor: Any) -> Any:
-    """As autocast treats the arguments of torch's function."""
+    """Casts the tensor as autocast casts the arguments of `F.scaled_dot_product_attention`."""
     eligible = tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
 
 
 def _batch_shape(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> list[int] | None:
-    """The scores' shape before their last two axes, ending in the heads. None if these are not attention's tensors."""
+    """The scores' shape without its last two axes, so ending in the heads. None if the shapes or dtypes do not fit."""
     if any(x.dim() < 2 + grouped or 0 in x.shape or x.dtype != query.dtype for x in (query, key, value)):
         return None
     if query.dtype not in route.FLOATS or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
@@ -258,7 +260,9 @@ def _batch_shape(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
 
 
 def _four_axes(x: Tensor, outer: Sequence[int], heads: int) -> Tensor:
-    """x broadcast to `outer`, which is merged into one axis, with its heads repeated to make this many."""
+    """x as [batch, heads, length, size]. Its leading axes are broadcast to `outer` and merged, and its heads are
+    repeated until there are `heads` of them.
+    """
     if x.dim() == 4 and len(outer) == 1 and x.shape[0] == outer[0] and x.shape[1] == heads:
         return x
     if x.dim() > 2 and 1 < x.shape[-3] < heads:
@@ -275,7 +279,7 @@ def attend(
     grouped: bool = False,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Torch's `scaled_dot_product_attention`, which also gets whatever is not for the kernels, bad input included."""
+    """`scaled_dot_product_attention` on the kernels. Calls that they cannot take, bad input included, go to torch."""
     p, scale, causal, follows_query, copies_result = settings
     given, batch = (query, key, value, mask), None
     plain = isinstance(p, int | float) and (scale is None or isinstance(scale, int | float))
@@ -289,7 +293,7 @@ def attend(
         if torch.is_autocast_enabled(query.device.type):
             query, key, value, mask = given = tuple(_autocast(x) for x in given)  # type: ignore[assignment]
         batch = _batch_shape(query, key, value, mask, grouped)
-    if batch is None and generator is not None:  # torch's function takes none
+    if batch is None and generator is not None:  # torch's function takes no generator
         out = F.scaled_dot_product_attention(*given, 0, causal, scale=scale, enable_gqa=grouped)
         if p != 0 and (not plain or (out.numel() and key.numel())):
             raise ValueError("generator= needs plain strided tensors, and a dropout_p between 0 and 1")
@@ -306,7 +310,8 @@ def attend(
         mask = mask[(None,) * (4 - mask.dim())] if mask.dim() < 4 else mask
         if len(outer) > 1:
             mask = _four_axes(mask, outer if math.prod(mask.shape[:-3]) != 1 else mask.shape[:-3], mask.shape[-3])
-    # Backward subtracts sums of grad_out * out, and keys with a large mean would magnify the error of a rounded `out`.
+    # Backward subtracts sum(grad_out * out) for each query. Keys with a large mean would magnify the rounding error of
+    # a half-precision `out`, so backward keeps a float32 copy.
     copies_result = copies_result or query.dtype in (torch.float16, torch.bfloat16)
     settings = AttentionSettings(
         float(p), None if scale is None else float(scale), causal, follows_query, copies_result

@@ -38,7 +38,7 @@ class Saving:
 
 
 def forward(ctx: Any, *arguments: Any) -> Any:
-    """The last argument says what to run. The others are the inputs, for autograd to see."""
+    """The Function's forward. Its last argument says what to run; the others are there for autograd to track."""
     launch, saving, inputs, overwrite = arguments[-1]
     if overwrite:
         ctx.mark_dirty(inputs[0])
@@ -55,7 +55,7 @@ def forward(ctx: Any, *arguments: Any) -> Any:
 
 @internals.uncompiled
 def gradients(ctx: Any, *grads: Tensor | None) -> tuple:
-    """Those of the op's first inputs. The rest have none."""
+    """Runs the op's backward pass. Returns a gradient for each input that autograd was given."""
     saving, saved = ctx.saving, ctx.exact
     if saving.hooked_count:
         saved += grouped(ctx.saved_tensors, saving.hooked_count) if saving.op.listed else ctx.saved_tensors
@@ -69,11 +69,11 @@ def _listed_gradients(ctx: Any, *grads: Tensor | None) -> tuple:
 
 
 def function(op: Any) -> Callable[..., Any]:
-    """The `apply` of an old-style Function, which costs the least per call."""
+    """Makes the op's Function and returns its `apply`. It has no `setup_context`, which keeps each call cheapest."""
     methods = {
         "forward": staticmethod(forward),
         "backward": staticmethod(_listed_gradients if op.listed else gradients),
     }
     kind = type(f"{op.name.title().replace('_', '')}Function", (torch.autograd.Function,), methods)
-    # Function.apply adds only what torch.func needs, whose tensors never get here.
+    # This skips the Python `Function.apply`, which only adds support for torch.func. Its tensors never get here.
     return super(torch.autograd.Function, kind).apply  # type: ignore[misc, arg-type]

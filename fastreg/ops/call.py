@@ -22,23 +22,26 @@ _SCHEMA_TYPES: dict[Any, str] = {
 
 
 class Spec(NamedTuple):
-    """What a launch takes a tensor to be."""
+    """The shape, dtype and strides that a launch assumes for a tensor."""
 
     shape: Sequence[int]
     dtype: torch.dtype
-    strides: Sequence[int] | None = None  # contiguous
+    strides: Sequence[int] | None = None  # None means contiguous
 
 
 SEED = Spec((1,), torch.int64)
 
 
 class Call(NamedTuple):
-    """All about a call but its tensors. A backward pass gets its forward pass's, so it decides nothing anew."""
+    """Everything about a call except its tensors. Backward reuses the forward pass's Call, so it is not routed
+    again.
+    """
 
     settings: Any  # the op's NamedTuple
     backend: str  # the one asked for, until the call is routed
     shape: tuple[int, ...] | None = None  # of the first tensor; None until the call is routed
-    strides: tuple[int, ...] | None = None  # in which the kernel walks it, and so counts random numbers
+    # The layout in which the kernel reads the first tensor, which also orders its random numbers.
+    strides: tuple[int, ...] | None = None
     wanted: tuple[str, ...] = ()  # the inputs that need a gradient
 
     def like(self, dtype: torch.dtype) -> Spec:
@@ -53,7 +56,7 @@ def if_given(tensor: Tensor | None, spec: Spec | None) -> Spec | None:
 
 
 def flat(tensors: Sequence[Any]) -> Sequence[Any]:
-    """An op's inputs, the last of which may be a list."""
+    """An op's inputs as one flat sequence. The last input may be a list, which is unpacked."""
     return (*tensors[:-1], *tensors[-1]) if tensors and isinstance(tensors[-1], list) else tensors
 
 
@@ -68,7 +71,7 @@ def _fields(kind: type, settings: type | None) -> list[tuple[str, Any]]:
 
 
 def parameters(settings: type, kind: type = Call) -> Iterator[str]:
-    """The schema of a Call with such settings."""
+    """The `torch.library` schema of a Call with this type of settings: one parameter for each field, nested or not."""
     prefix = f"{kind.__name__.lower()}_"
     for name, hint in _fields(kind, settings):
         yield from parameters(settings, hint) if hasattr(hint, "_fields") else [f"{_SCHEMA_TYPES[hint]} {prefix}{name}"]

@@ -1,7 +1,8 @@
 """Draws from torch's generator that give the same numbers under every compiler as they do eagerly.
 
 Inductor has a generator of its own for torch's random ops, and compilers merge, reorder and repeat ops that look pure.
-So a traced draw is an op that they cannot look into, whose result is saved, and which takes the draw before it.
+So a traced draw is an opaque op. Its result is saved and never recomputed, and it takes the previous draw as an
+argument, which fixes their order.
 """
 
 import weakref
@@ -16,13 +17,13 @@ from fastreg.ops import library, route
 from fastreg_kernels.torch_internals import empty_strided_cpu
 
 _SEEDS = 2**63 - 1
-_latest: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()  # for each trace in progress
+_latest: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()  # each trace's last draw
 
 
 def ordered(
     name: str, parameters: str, draw: Callable[..., Tensor], fake: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
-    """`draw`, whose arguments have this schema."""
+    """Wraps `draw` so that compilers keep its numbers and its order. `parameters` is the schema of its arguments."""
     schema, tag = f"(Tensor? after, {parameters}) -> Tensor", torch.Tag.nondeterministic_seeded
     op = library.opaque(name, schema, lambda _, *args: draw(*args), lambda _, *args: fake(*args), tag)
 
@@ -46,8 +47,8 @@ def ordered(
 
 
 def plain_seed(device: torch.device) -> Tensor:
-    """A Philox key, where nothing watches. It stays on the device, so graph replays get fresh ones."""
-    if device.type == "cpu":  # the same number, sooner
+    """Draws a Philox key when nothing is tracing. It stays on the device, so each CUDA graph replay gets a new one."""
+    if device.type == "cpu":  # the same number as randint's, with less overhead
         return empty_strided_cpu((1,), (1,), torch.int64).random_(_SEEDS)
     return torch.randint(_SEEDS, (1,), device=device)
 

@@ -23,7 +23,7 @@ class Noise(NamedTuple):
 
     kind: str
     amount: float
-    axes: int = 0  # if not 0, there is one decision for each index into this many first axes
+    axes: int = 0  # if not 0, elements with the same index into the first `axes` axes share one decision
     linear: bool = False  # leaves out alpha dropout's shifts, which gives its gradient
 
     def kernel_kind(self) -> str:
@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 
 def torch_noise(x: Tensor, kind: str, amount: float) -> Tensor:
-    """The same distribution from torch's own random numbers."""
+    """Perturbs x with the kernel's distribution, but with torch's own random numbers."""
     if kind == "dropout":
         return F.dropout(x, amount, True)
     if kind == "alpha_dropout":
@@ -103,7 +103,7 @@ def _drawn_by_torch(noise: Noise, value: float, like: Spec, generator: Generator
 
 
 def drawn(noise: Noise, value: float, backend: str, like: Spec, seed: Tensor | Generator) -> Tensor:
-    """The kernel's perturbation of a constant: its random numbers, for torch to work with."""
+    """Perturbs a tensor that is filled with `value`. This gives torch's ops the kernel's mask or noise as a tensor."""
     if isinstance(seed, Generator):
         return _drawn_by_torch(noise, value, like, seed)
     call = Call(noise, backend, tuple(like.shape), tuple(like.strides or ()))
@@ -114,7 +114,7 @@ def drawn(noise: Noise, value: float, backend: str, like: Spec, seed: Tensor | G
 
 
 def applied(noise: Noise, x: Tensor, backend: str, like: Spec, seed: Tensor) -> Tensor:
-    """x perturbed in torch's ops, by the kernel's numbers for a tensor `like` that broadcasts to it."""
+    """Perturbs x in torch's ops, with the numbers that the kernel draws for `like`, whose shape broadcasts to x's."""
     kind, amount, _, linear = noise
     if kind == "gaussian_noise":
         return x + drawn(Noise(kind, amount), 0, backend, like, seed)
@@ -139,7 +139,7 @@ def perturb(
     op: Perturb = perturb_op,
     axes: int = 0,
 ) -> Tensor:
-    """The caller has checked `amount`. `op` and `axes` are for masks that elements share."""
+    """Applies dropout or noise. The caller has checked `amount`. `drop_features` passes its own `op` and `axes`."""
     if generator is not None or is_dynamo_compiling():
         return op(Noise(kind, amount, axes), Noised(x), inplace, generator)
     bind, call = op.bind_in_place if inplace else op.bind, _call(kind, amount, axes, route.requested)

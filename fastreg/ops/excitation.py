@@ -15,7 +15,7 @@ from fastreg.ops.op import Launch, Op
 
 
 class ExcitationSettings(NamedTuple):
-    """There are none."""
+    """These ops have no settings."""
 
 
 class Maps(NamedTuple):
@@ -34,7 +34,7 @@ class Saved(NamedTuple):
 
 
 def _specs(call: Call, x: Tensor) -> tuple[Spec, Spec]:
-    """Of the maps, and of a number for each of them."""
+    """The Specs of the [N, C, H, W] maps, and of an [N, C, 1, 1] tensor with one number for each map."""
     return call.like(x.dtype), Spec((*(call.shape or ())[:2], 1, 1), x.dtype)
 
 
@@ -113,7 +113,7 @@ average_op, gate_op, backward_op = Average(), Gate(), GateBackward()
 
 
 def _call() -> Call:
-    """These stand for torch's own ops, so a forced backend that has no kernel for them is no error."""
+    """The Call for these ops. They replace torch's own, so a forced backend with no kernel falls back without error."""
     return Call(ExcitationSettings(), "auto" if route.requested in ("auto", "numba") else "torch")
 
 

@@ -19,7 +19,7 @@ from fastreg.ops.layout import is_channels_last, memory_format, same_order, stri
 
 
 def _followed_input(op: Any, call: Call, t: Any) -> str | None:
-    """The input that this call follows, if any."""
+    """The name of the input whose layout this call takes, or None if the call keeps the strides of the trace."""
     if not op.layout_inputs or len(call.shape or ()) != 4 or getattr(t, "seed", None) is not None:
         return None
     return next((name for name in op.layout_inputs if getattr(t, name, None) is not None), None)
@@ -30,7 +30,7 @@ def _in_channels_last(call: Call) -> Call:
 
 
 def followed(op: Any, call: Call, t: Any) -> Call:
-    """The call as the kernel runs it on these tensors."""
+    """The call, with channels-last strides if the input whose layout it takes is channels last."""
     if (name := _followed_input(op, call, t)) is None or (x := getattr(t, name)).dim() != 4:
         return call
     if same_order(x.shape, strides_for(x.shape), x.stride()) or memory_format(x) != torch.channels_last:
@@ -39,7 +39,7 @@ def followed(op: Any, call: Call, t: Any) -> Call:
 
 
 def _lay_out(op: Any, node: fx.Node, *args: Any) -> tuple[tuple, dict]:
-    """Inductor's arguments in the layouts that the kernel will take, so that whatever computes them writes them so."""
+    """Tells Inductor which layout the kernel needs for each argument, so that their producers write that layout."""
     call, t = op.parse(fx.node.map_arg(node.args, lambda argument: argument.meta["val"]))
     name = _followed_input(op, call, t)
     if name and internals.inductor_has_channels_last(args[t._fields.index(name)]):
@@ -60,6 +60,6 @@ def _enrol(op: Any) -> None:
 
 
 def enrol(op: Any) -> None:
-    """Called as an op is traced. Importing Inductor takes seconds, so that is left to whoever compiles with it."""
+    """Registers `_lay_out` when the op is traced, but only if Inductor is loaded: importing it takes seconds."""
     if op.layout_inputs and internals.inductor_is_loaded():
         _enrol(op)

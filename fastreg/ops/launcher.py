@@ -1,4 +1,4 @@
-"""The one way to a kernel. Launches take raw pointers, so all that guards them is here and in an op's `expects`."""
+"""Every `Op` reaches its kernel through here. Launches take raw pointers, so tensors are first checked by `expects`."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ def check_memory(inputs: Inputs) -> None:
 
 
 def mismatch(op: "Op", call: Call, inputs: Inputs, seeded: bool = True) -> str | None:
-    """Why these are not settings and tensors that the op's kernel takes. Unless `seeded`, the seed is yet to come."""
+    """Why the op's kernel cannot take this call, or None. Unless `seeded`, the seed is drawn later and not checked."""
     if reason := op.obstacle(call, inputs):
         return reason
     device = flat(tuple(inputs))[0].device
@@ -92,7 +92,9 @@ class Launcher:
             for specs in (flat(op.expects(call, inputs)), op.outputs(call, inputs))
         )
         updated, protected = op.updates(call), not torch.is_inference_mode_enabled()
-        self._copies = [  # where a kernel may not write, `copy_` refuses what torch refuses
+        # These inputs are copied: those with other strides, and inference tensors that the op updates, so that writing
+        # them back with `copy_` raises torch's own error.
+        self._copies = [
             (index, allocator(like), name in updated)
             for index, ((name, tensor), like) in enumerate(zip(_named(inputs), examples, strict=True))
             if tensor is not None and like is not None
@@ -106,14 +108,14 @@ class Launcher:
 
     @internals.uncompiled
     def run(self, inputs: Sequence[Tensor | list[Tensor] | None], overwrite: bool = False) -> tuple[Tensor | None, ...]:
-        """The op's Outputs. With `overwrite`, the first of them is the first input."""
+        """Runs the kernel and returns the op's Outputs. With `overwrite`, the first is written into the first input."""
         op, copies = self._op, self._copies
         inputs = tuple.__new__(op.Inputs, inputs)
         if copies:
             given, tensors = flat(inputs), list(flat(inputs))
             for index, allocate, updated in copies:
                 tensors[index] = allocate().copy_(given[index].detach())
-                if updated:  # a rehearsal, so that a refusal comes before anything has changed
+                if updated:  # a trial write: if torch refuses it, nothing has changed yet
                     given[index].detach().copy_(tensors[index])
             inputs, overwrite = op.named(tensors), overwrite or (self.copies_first and op.overwrites)
         made = map(operator.call, self._allocators[overwrite:])

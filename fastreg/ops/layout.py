@@ -14,13 +14,15 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def extent(tensor: Tensor) -> int:
-    """How many elements of its storage lie between the tensor's first and its last."""
+    """How many storage elements the tensor spans, from its first to its last. For an empty tensor it is minus the
+    storage offset, so that offset + extent is 0.
+    """
     shape, strides = tensor.shape, tensor.stride()
     return 1 + sum(map(operator.mul, shape, strides)) - sum(strides) if all(shape) else -int(tensor.storage_offset())
 
 
 def memory_format(x: Tensor) -> torch.memory_format:
-    """Channels last if x is so, or if its strides rise in the order C, W, H, (D,) N, as a slice's still do."""
+    """Channels last if x's strides rise in the order C, W, H, (D,) N, which also holds for a slice of such a tensor."""
     rank = x.dim()
     if rank not in _CHANNELS_LAST:
         return torch.contiguous_format
@@ -48,7 +50,7 @@ def standard_strides(x: Tensor) -> tuple[int, ...]:
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Which of the two `standard_strides` these are."""
+    """Whether these are exactly the dense channels-last strides for this shape."""
     return len(shape) in _CHANNELS_LAST and strides[1] == 1 and tuple(strides) == strides_for(shape, True)
 
 
@@ -60,7 +62,7 @@ def dense_strides(x: Tensor) -> tuple[int, ...]:
 
 
 def same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
-    """Whether both place each element alike. The stride of an axis of one element says nothing."""
+    """Whether two sets of strides put every element in the same place. Axes of size 1 are ignored."""
     return all(a == b or size == 1 for size, a, b in zip(shape, strides, others, strict=True))
 
 
@@ -74,8 +76,9 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def sharing(shape: Sequence[int], strides: Sequence[int], axes: int) -> Sharing | None:
-    """How a dense tensor shares a decision for each index into its first axes. None unless the others, which share
-    it, are neighbours in memory."""
+    """How a mask with one decision for each index into the first `axes` axes lies over a dense tensor. None unless the
+    remaining axes, which share each decision, are adjacent in memory.
+    """
     shared = [(stride, size) for stride, size in zip(strides[axes:], shape[axes:], strict=True) if size > 1]
     if not shared:
         return Sharing(1, math.prod(shape))

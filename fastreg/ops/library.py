@@ -15,7 +15,8 @@ from fastreg.ops.call import Call, arguments, flat, parameters
 from fastreg.ops.launcher import Launcher, empty
 from fastreg.ops.memo import BoundCall, find
 
-# Compilers' disk caches know a composite op by its name and arguments alone, so this is one of them.
+# A checksum of the sources in fastreg/ops. Compilers' disk caches identify a composite op only by its name and
+# arguments, so every call passes BUILD, and a change to those sources misses the cache.
 BUILD = f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))):x}"
 
 _LIBRARY = torch.library.Library("fastreg", "FRAGMENT")
@@ -33,7 +34,7 @@ def _returns(count: int, kind: str) -> str:
 
 
 def opaque(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
-    """An op that compilers call as it is. `torch.library.custom_op` would double the cost of a call."""
+    """Defines an op that compilers call without tracing it. `torch.library.custom_op` would double its overhead."""
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _LIBRARY.impl(name, internals.uncompiled(body), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fastreg::{name}", fake, lib=_LIBRARY)
@@ -41,7 +42,7 @@ def opaque(name: str, schema: str, body: Callable[..., Any], fake: Callable[...,
 
 
 def composite(name: str, parameters: str, returns: str, body: Callable[..., Any]) -> Any:
-    """An op that Dynamo records as one node, and that whatever runs or traces the graph sees through."""
+    """Defines an op that Dynamo records as one node, but whose `body` runs whenever that graph is run or traced."""
     _LIBRARY.define(f"{name}({parameters}, str build) -> {returns}")
     for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
         _LIBRARY.impl(name, internals.uncompiled(lambda *args: body(*args[:-1])), key)
@@ -49,7 +50,9 @@ def composite(name: str, parameters: str, returns: str, body: Callable[..., Any]
 
 
 def _number(symbol: torch.SymFloat) -> float:
-    """A compiler that traces through the op needs a constant, and so a guard. Dynamo only asks for the shapes."""
+    """The value of a symbolic float. Tracing through the op makes it a constant, which needs a guard. Dynamo only asks
+    for the output's shape, and so adds no guard.
+    """
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     return internals.symbol_value(symbol) if get_proxy_mode() is None else float(symbol)
@@ -58,7 +61,7 @@ def _number(symbol: torch.SymFloat) -> float:
 def register_whole(op: Any, inplace: bool) -> Any:
     first = op.Inputs._fields[0]
     returns = f"Tensor({first}!)" if inplace else _returns(op.results, "Tensor" if op.results == 1 else "Tensor?")
-    # Torch guards on the value of a `float`, so a new rate would compile anew.
+    # Torch guards on the value of a `float` argument, so each new rate would recompile. `Scalar` avoids that.
     schema = _parameters(op, [*op.mutable, *[first] * inplace]).replace(" float ", " Scalar ")
 
     def body(*args: Any) -> Any:
@@ -71,8 +74,11 @@ def register_whole(op: Any, inplace: bool) -> Any:
 
 
 def register(op: Any) -> Any:
-    """Autograd needs it pure, so it returns the updated inputs after its outputs, unless it has no outputs. It cannot
-    return None, so an empty tensor stands for that."""
+    """Registers the kernel alone as a `torch.library` op.
+
+    Autograd needs a pure op, so it updates copies of the mutable inputs and returns them after its outputs. Only an op
+    without outputs works in place. A registered op cannot return None, so an empty tensor stands for that.
+    """
     copied, written = (op.mutable, ()) if op.Outputs._fields else ((), op.mutable)
 
     def packed(call: Call, t: Any, outputs: Any) -> Any:
@@ -107,14 +113,15 @@ def register(op: Any) -> Any:
         ctx.present = [value is not None for value in outputs[: op.results]]
         ctx.mark_non_differentiable(*found[op.results :])
         saving = autograd.Saving(op, call._replace(wanted=autograd.wanted(t)))
-        autograd.forward(ctx, (lambda *_: outputs, saving, t, False))  # it has run, and only has to be saved
+        # The kernel has already run: this only saves the tensors for backward.
+        autograd.forward(ctx, (lambda *_: outputs, saving, t, False))
 
     def differentiate(ctx: Any, *grads: Tensor) -> tuple:
         grads = [grad if present else None for grad, present in zip(grads, ctx.present, strict=False)]  # type: ignore[assignment]
         found = autograd.gradients(ctx, *grads)
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
-    # A table that outlives the call is more than the memory pool of Inductor's CUDA graphs allows.
+    # The memory pool of Inductor's CUDA graphs does not allow a cached table that outlives the call.
     tags = (torch.Tag.cudagraph_unsafe,) if op.uploads else ()
     schema = f"({_parameters(op, written)}) -> {_returns(len(op.Outputs._fields) + len(copied), 'Tensor')}"
     registered = opaque(op.name, schema, body, fake, *tags)
@@ -124,7 +131,7 @@ def register(op: Any) -> Any:
 
 
 def run(op: Any, call: Call, t: Any) -> Any:
-    """A routed call's result, through the registered op."""
+    """Runs a routed call through the registered op, and writes the updated inputs back."""
     if op.backward:  # a traced graph may be run with gradients later
         call = call._replace(wanted=op.Inputs._fields)
     found, specs = op.registered(*t, *arguments(call)), op.outputs(call, t)

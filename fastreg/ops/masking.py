@@ -20,7 +20,7 @@ from fastreg_kernels.noise import MASKED, terms
 
 
 def _masker(backend: str, noise: Noise, like: Tensor, counted: bool = False) -> Callable[..., None]:
-    """A function (x, y, kept, survivors)."""
+    """Prepares a launch `(x, y, kept, survivors)` that applies the mask `kept` to x and writes y."""
     if shared := sharing(like.shape, like.stride(), noise.axes):
         return route.kernels(backend, "masking").prepare(noise.kernel_kind(), terms(*noise[:2]), shared, like, counted)
     launch = _masker(backend, noise, empty(Spec(like.shape, like.dtype), "meta"))
@@ -37,7 +37,7 @@ def _decisions(x: Tensor, axes: int) -> tuple[int, ...]:
 
 
 class DropFeatures(Perturb):
-    """The decisions are few, so backward draws them again."""
+    """Dropout of whole channels or samples. The mask is small, so backward draws it again from the seed."""
 
     name = "drop_features"
 
@@ -61,7 +61,7 @@ class DropFeatures(Perturb):
         return route.for_shared_mask(t.x, call.settings.axes, call.settings.kind)
 
     def prepare_reference(self, call: Call, t: Noised) -> Callable[[Noised], Tensor]:
-        """Up to some megabytes this is the usual route, so its draw is prepared too."""
+        """Torch multiplies by the mask on inputs of up to a few megabytes. That is common, so the draw is prepared."""
         (kind, p, axes, _), device = call.settings, t.x.device
         if call.backend != "numba" or t.seed is not None or route.intercepted() or not self.preferred(call, t):
             return super().prepare_reference(call, t)
@@ -121,7 +121,9 @@ class DrawnBlocks(NamedTuple):
 
 
 def _corner_rate(p: float, height: int, width: int, block: int) -> float:
-    """The chance of a square at each place where it fits, such that they cover the share p if they do not overlap."""
+    """The probability of a square at each position where it fits, such that squares that do not overlap cover the share
+    p of the map.
+    """
     return p * height * width / (block**2 * (height - block + 1) * (width - block + 1))
 
 
@@ -135,7 +137,7 @@ def _rescaled(x: Tensor, kept: Tensor) -> Tensor:
 
 
 def torch_blocks(x: Tensor, p: float, block: int) -> Tensor:
-    """DropBlock from torch's own random numbers, with squares that fit. FX takes this too."""
+    """DropBlock from torch's own random numbers. `block` has to fit the maps. FX can trace this function."""
     height, width = x.size(2), x.size(3)
     places = [x.size(0), x.size(1), height - block + 1, width - block + 1]
     corners = torch.rand(places, dtype=torch.float32, device=x.device) < _corner_rate(p, height, width, block)
@@ -147,7 +149,7 @@ def _mask_specs(call: Call) -> tuple[Spec, Spec]:
 
 
 class ApplyBlocks(Op):
-    """DropBlock with a given mask, which is its own transpose."""
+    """DropBlock with a given mask. The gradient is the same op with the same mask."""
 
     name, Settings, Inputs, Outputs, overwrites = "apply_blocks", Blocks, Masked, Output, True
 

@@ -1,7 +1,7 @@
 """Keeps bound calls, so that the next call like an earlier one skips the routing, the checks and the preparation.
 
-They are found by an op's settings, and not kept on a layer. So no edit of a layer can leave a stale one, functions and
-compiled graphs have them too, and pickles and copies of a model carry none.
+They are looked up by an op's settings, and not kept on a layer. So editing a layer cannot leave a stale one, functions
+and compiled graphs can use them too, and pickles and copies of a model carry none.
 """
 
 import functools
@@ -23,7 +23,7 @@ _KEYS, _VARIANTS = 2048, 32  # bounds for programs whose shapes or rates never r
 
 
 class BoundCall(NamedTuple):
-    """All that was decided about a call. It serves any tensors like the ones that it was bound to, and keeps none."""
+    """A call that has been routed, checked and prepared. It runs on any tensors like the first ones, and keeps none."""
 
     backend: str  # whose random numbers
     reason: str | None  # why torch does the arithmetic, if it does
@@ -31,12 +31,13 @@ class BoundCall(NamedTuple):
 
 
 class _Guard(NamedTuple):
-    """What makes other tensors like those of a bound call."""
+    """Tests whether new tensors are enough like a bound call's for it to run on them."""
 
-    types: list[type]  # of each input, so that the same ones are None
-    present: Callable[[Sequence[Any]], Sequence[Tensor]]  # picks those that are not
+    types: list[type]  # the type of each input, which also tells which are None
+    present: Callable[[Sequence[Any]], Sequence[Tensor]]  # picks the inputs that are not None
     alike: Callable[..., bool]
-    extents: list[tuple[int, int]]  # in elements, with an element's size. A freed shard keeps its shape
+    # Each tensor's extent and bytes per element, to notice a freed storage, as under FSDP.
+    extents: list[tuple[int, int]]
 
 
 def _guard(inputs: Sequence[Any]) -> _Guard:
@@ -54,13 +55,16 @@ def _variants(*key: Any) -> list[tuple[_Guard, BoundCall]]:
     return []
 
 
-forget = _variants.cache_clear  # for tests that replace a part of what decides
+forget = _variants.cache_clear  # for tests that patch the routing
 
 
 @internals.uncompiled
 def find(bind: Callable[[Call, Any], BoundCall], call: Call, inputs: Sequence[Any], watched: bool = True) -> BoundCall:
-    """`bind(call, inputs)`, which may depend on neither the tensors' values nor their addresses. The first tensor is
-    never None. Every eager call of an op comes through here, so a warm one enters no other Python frame."""
+    """Returns `bind(call, inputs)`, from the cache where possible.
+
+    `bind` may depend on neither the tensors' values nor their addresses. The first tensor is never None. Every eager
+    call of an op comes through here, so a cache hit calls no other Python function.
+    """
     if watchers and watched and (watcher := watchers.get(threading.get_ident())):
         return watcher.bind(lambda call: find(bind, call, inputs, False), call, inputs)
     if tuple(map(operator.call, internals.WATCH_QUERIES)) != internals.UNWATCHED and internals.torch_is_watched():
@@ -75,10 +79,10 @@ def find(bind: Callable[[Call, Any], BoundCall], call: Call, inputs: Sequence[An
         if given == types and alike(*(found := present(tensors))):
             for tensor, (elements, itemsize) in zip(found, extents):  # noqa: B905  # the keyword doubles zip's cost
                 if (tensor.storage_offset() + elements) * itemsize > tensor.untyped_storage().nbytes():
-                    return bind(call, inputs)  # which refuses
+                    return bind(call, inputs)  # raises the error about the storage
             return bound
     bound = bind(call, inputs)
-    if not variants:  # a shape may never come again, so it is kept from its second call
+    if not variants:  # many shapes occur only once, so a call is cached from its second time
         variants.append(_SEEN_ONCE)
     elif not route.unreadable([tensor for tensor in tensors if tensor is not None]):
         variants[:] = [(_guard(tensors), bound), *variants[: _VARIANTS - 1]]

@@ -35,17 +35,19 @@ class Op:
 
     name: str
     Settings: Any  # a NamedTuple of strings, flags, numbers and other such tuples
-    Inputs: Any  # the first gives the device. The last may be a list, or `seed`, which is drawn if expected
+    Inputs: Any  # the first gives the device. The last may be a list, or a `seed` that is drawn if it is None
     Outputs: Any
     results = 1  # how many of the first outputs the caller gets, as a tensor or a tuple. The rest are for backward
-    dtypes: Sequence[torch.dtype] = route.FLOATS  # of the first input, where the kernels' random numbers apply
+    # The first input's dtypes that have a kernel, and so get its random numbers.
+    dtypes: Sequence[torch.dtype] = route.FLOATS
     mutable: Sequence[str] = ()  # the inputs that a call may update
     overwrites = False  # whether the first output may take the first input's memory
-    layout_inputs: Sequence[str] = ()  # under Inductor, the kernel follows the layout of the first that is given
+    # Under Inductor, the kernel takes the layout of the first of these that is not None.
+    layout_inputs: Sequence[str] = ()
     uploads = False  # whether a launch keeps a table on the device
 
     def strides(self, settings: Any, x: Tensor) -> tuple[int, ...]:
-        """How the kernel lays out the first input: the Call's strides."""
+        """The strides in which the kernel reads the first input. They become the Call's strides."""
         return dense_strides(x)
 
     def obstacle(self, call: Call, t: Any) -> str | None:
@@ -64,11 +66,11 @@ class Op:
         return self.mutable
 
     def prepare(self, call: Call, like: Any, out: Any) -> Launch:
-        """The launch for Inputs and Outputs like these meta tensors."""
+        """Prepares the kernel's launch for Inputs and Outputs like these meta tensors."""
         raise NotImplementedError
 
     def preferred(self, call: Call, t: Any) -> Route | None:
-        """One of `route`'s rules for where "auto" finds torch faster."""
+        """The route to take if the backend is "auto" and torch is faster for this call. The rules are in `route`."""
         return None
 
     def reference(self, call: Call, t: Any) -> Any:
@@ -87,14 +89,15 @@ class Op:
         """The inputs and outputs that `backward` gets by name. A list comes last."""
         return ()
 
-    # (call, *the results' gradients, **saved) -> the first inputs' gradients. Without it, `reference` is derived.
+    # A method (call, *the results' gradients, **saved) that returns the gradients of the first inputs. If it is None, a
+    # call that needs gradients runs `reference`, which autograd differentiates.
     backward: Any = None
 
     def breaks_graph(self, settings: Any) -> bool:
         """Whether the call has to run outside a compiled graph."""
         return False
 
-    # What follows from the declaration
+    # Subclasses declare what is above. The rest is derived from it.
 
     def __init__(self) -> None:
         self.listed = list[Tensor] in typing.get_type_hints(self.Inputs).values()
@@ -114,7 +117,7 @@ class Op:
         return self.bound_call(call, t, inplace).run(t)
 
     def bound_call(self, call: Call, t: Any, inplace: bool = False) -> BoundCall:
-        """Outside Dynamo this is just `memo.find`, which the commonest layers call themselves."""
+        """Finds or makes the bound call. Outside Dynamo this is `memo.find`, which common layers call directly."""
         if not is_dynamo_compiling():
             return memo.find(self.bind_in_place if inplace else self.bind, call, t)
         if internals.exporting():
@@ -132,7 +135,7 @@ class Op:
         return self.Inputs(*grouped(tensors, len(self.Inputs._fields)) if self.listed else tensors)
 
     def parse(self, args: Sequence[Any]) -> tuple[Call, Any]:
-        """From the arguments of a registered or composite op."""
+        """Rebuilds the Call and the Inputs from the flat arguments of a registered or composite op."""
         count = len(self.Inputs._fields)
         return from_arguments(self.Settings, iter(args[count:])), self.Inputs(*args[:count])
 
@@ -147,7 +150,8 @@ class Op:
         backend, reason = Route(asked) if routed else route.for_tensors(asked, tensors, self.dtypes)
         if reason:
             call = Call(call.settings, backend)
-        elif any(map(route.is_thin_subclass, tensors)):  # in a checkpoint's recomputation they may well be plain
+        # The composite op unwraps subclasses, so they run like the plain tensors that a checkpoint may recompute with.
+        elif any(map(route.is_thin_subclass, tensors)):
             return self._as_one_op(call, inplace)._replace(backend=backend)
         else:
             shape, strides = call[2:4] if routed else (tuple(x.shape), self.strides(call.settings, x))
@@ -184,7 +188,9 @@ class Op:
         return t._fields[-1] == "seed" and t.seed is None and self.draws(call.settings)
 
     def _refuse(self, asked: str, reason: str, settings: Any, t: Any) -> None:
-        """Raise what torch raises for this call, or else BackendError, and change nothing."""
+        """For a forced backend without a kernel: raises torch's error if the input is bad, or else BackendError. The
+        inputs and the CPU's generator are left unchanged.
+        """
         t = self.Inputs(*t)
         if not self.breaks_graph(settings):
             copies = {name: internals.tree_map_only(Tensor, Tensor.clone, getattr(t, name)) for name in self.mutable}
@@ -204,7 +210,7 @@ class Op:
 
         launcher = Launcher(self, call, t._replace(seed=empty(SEED, device)) if draws else t)
         if not (tracked or draws or inplace) and self.results == len(self.Outputs._fields) > 1:
-            return launcher.run  # as for most backward passes
+            return launcher.run  # nothing to draw, track or select, as in most backward passes
         launch, saving, apply, results = launcher.run, autograd.Saving(self, call), self._apply, self.results
         may_overwrite = inplace and not launcher.copies_first
 
@@ -228,7 +234,7 @@ class Op:
 
 
 def _is_writable(x: Tensor, tracked: bool) -> bool:
-    """Whether a kernel may overwrite x. Otherwise `copy_` does it, and refuses what torch refuses before writing."""
+    """Whether a kernel may overwrite x. If not, the result goes through `copy_`, which raises torch's own errors."""
     if tracked and (x.is_leaf or internals.is_view(x)):
         return False
     return not x.is_inference() or torch.is_inference_mode_enabled()
@@ -236,7 +242,7 @@ def _is_writable(x: Tensor, tracked: bool) -> bool:
 
 @internals.outside_graph
 def run_from(generator: Generator, op: Op, call: Call, t: Any, inplace: bool = False) -> Any:
-    """Run an op on numbers from this generator: a kernel's seed, or else each number that its reference needs."""
+    """Runs an op on numbers from `generator`. It gives a kernel its seed; without one, it draws every number."""
     if not isinstance(generator, Generator):
         raise TypeError(f"generator has to be a torch.Generator, but got {type(generator).__name__}")
     if isinstance(t[0], Tensor) and generator.device.type != t[0].device.type:
@@ -247,7 +253,7 @@ def run_from(generator: Generator, op: Op, call: Call, t: Any, inplace: bool = F
     if bound.backend != "torch":
         return op.run(call, t._replace(seed=seed_from(generator, x.device)), inplace)
     if call.backend in route.KERNEL_BACKENDS:
-        return bound.run(t)  # which refuses
+        return bound.run(t)  # raises, as the forced backend cannot run this call
     if x.dtype not in op.dtypes or x.is_nested or x.layout != torch.strided:
         raise TypeError(f"generator= cannot be used here: {bound.reason}")
     own = Call(call.settings, "generator", tuple(x.shape), op.strides(call.settings, x))

@@ -11,5 +11,7 @@ def first_dtype(tensors: Iterable[Tensor | None], default: torch.dtype) -> torch
 
 
 def parameter_dtype(dtype: torch.dtype, tensors: Iterable[Tensor | None], mixes: bool = True) -> torch.dtype:
-    """A layer's tensors share one: the input's or, where torch `mixes` them, float32 beside halves."""
+    """The dtype that all of a layer's parameters must have: the input's `dtype`, or float32 beside a half-precision
+    input if torch allows that (`mixes`).
+    """
     return torch.float32 if mixes and dtype.itemsize == 2 and first_dtype(tensors, dtype) == torch.float32 else dtype

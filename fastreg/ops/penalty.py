@@ -42,7 +42,7 @@ def check_coefficients(**coefficients: float) -> None:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    """Sums of halves would overflow."""
+    """The dtype to sum in: at least float32, since float16 would overflow."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -62,7 +62,7 @@ class _OverWeights(Op):
 
 
 class PenaltyGradient(_OverWeights):
-    """All the gradients in one flat tensor."""
+    """Writes the gradients of all the weights into one flat tensor."""
 
     name, Inputs, Outputs = "penalty_gradient", Upstream, Output
 
@@ -101,7 +101,7 @@ class Penalty(_OverWeights):
     def backward(self, call: Call, upstream: Tensor, weights: list[Tensor]) -> Weights:
         (l1, l2), inputs = call.settings, Upstream(upstream, weights)
         bound = gradient_op.bound_call(call, inputs)
-        if bound.reason or torch.is_grad_enabled():  # torch's ops are differentiable and batchable
+        if bound.reason or torch.is_grad_enabled():  # unlike the kernel, torch's ops can be differentiated and batched
             slopes = (l1 * w.sign() + 2 * l2 * w if l2 else l1 * w.sign() for w in weights)
             return Weights([(upstream * slope).to(slope.dtype) for slope in slopes])
         together, grads, position = bound.run(inputs), [], 0
@@ -133,7 +133,9 @@ gradient_op, penalty_op, shrink_op = PenaltyGradient(), Penalty(), Shrink()
 
 
 def _groups(tensors: Iterable[Tensor]) -> list[Weights]:
-    """Frozen tensors go apart, so that they are not saved, and so do empty ones, which need no kernel."""
+    """Groups the tensors by dtype and device. Frozen tensors get their own groups, so that they are not saved for
+    backward, and so do empty ones, which the kernel does not take.
+    """
     groups: dict[tuple, list[Tensor]] = {}
     for tensor in tensors:
         groups.setdefault((tensor.dtype, tensor.device, tensor.requires_grad, tensor.numel() == 0), []).append(tensor)

@@ -1,20 +1,21 @@
 """Refuses to recompute a checkpoint with other random numbers than its forward pass had.
 
-A checkpoint rewinds the generator, but cannot bring back a `fastreg.backend` block that has ended. So the generator's
-state identifies a draw in both passes, and the backend that drew from that state is noted.
+A checkpoint rewinds the generator, but cannot bring back a `fastreg.backend` block that has ended. The generator's
+state is the same in both passes, so it identifies a draw. Forward notes which backend drew from each state, and the
+recomputation is checked against that.
 """
 
 import torch
 
 from fastreg import torch_internals as internals
 
-_KEPT = 1 << 14  # draws: far more than one step has
+_KEPT = 1 << 14  # how many draws are remembered: far more than one step has
 _drawn_by: dict[int, str] = {}
 
 
 @internals.uncompiled
 def check_draw(backend: str, device: torch.device) -> None:
-    """Call it just before `backend` draws, wherever a checkpoint may be running."""
+    """Notes the backend in forward, and checks it in backward. Call it just before any draw inside a checkpoint."""
     if device.type not in ("cpu", "cuda") or internals.torch_is_watched():
         return
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # the state cannot be read then

@@ -12,7 +12,8 @@ def replayed_gradients(
     """The gradient of `forward(*inputs)` for each input that needs one. They are differentiable if gradients are on."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Aliases end the search here, though one input may be another, or its ancestor.
+        # Each input gets its own alias, so that `grad` stops there even if two inputs are the same tensor, or one was
+        # computed from another.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         y = forward(*aliases)
         tracked = [tensor for tensor in aliases if tensor is not None and tensor.requires_grad]

@@ -1,8 +1,8 @@
 """What runs where: every rule and threshold.
 
 A call goes one of three ways. A kernel runs it; or torch does the arithmetic, on random numbers that the kernel draws;
-or torch does it all. Only the last gives other numbers, so nothing that can change between a forward pass and its
-recomputation leads to it: not gradient mode, hooks, dispatch modes or compilers.
+or torch does it all. Only the last gives different random numbers. So choosing it must not depend on anything that can
+differ between a forward pass and its recomputation: gradient mode, hooks, dispatch modes or compilers.
 """
 
 import functools
@@ -31,14 +31,15 @@ BACKENDS = ("auto", "numba", "triton", "torch")
 KERNEL_BACKENDS = ("numba", "triton")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-# A step on a kernel costs the host about 60 µs, launches included, in which an H100 moves this much: see docs/gpu.md.
+# Forward and backward on a kernel cost the host about 60 µs, launches included. An H100 moves this many bytes in that
+# time: see docs/gpu.md.
 HOST_BYTES = 180 * 10**6
 _SHARED_MASK_BYTES = 8 << 20  # below it torch's one multiplication is faster, as it needs no Python in backward
-_FEW_DECISIONS = 16384  # in a shared mask. More would be a second tensor for torch to read, and to keep
+_FEW_DECISIONS = 16384  # a shared mask with more decisions is a sizeable second tensor for torch to read and keep
 _SMALL_PLANE = 64  # elements of one channel's map, in a GroupNorm
-_FEW_CHANNELS = 16  # in channels last, the depthwise kernel moves single elements below it
-_COMPILED_CHAIN_BYTES = 3 << 20  # a registered op costs tens of microseconds a call
-_FEW_QUERIES = 16  # a vector of attention's kernel holds this many
+_FEW_CHANNELS = 16  # with fewer, the channels-last depthwise kernel moves one element at a time
+_COMPILED_CHAIN_BYTES = 3 << 20  # Inductor's code is used below it, as a registered op costs tens of µs a call
+_FEW_QUERIES = 16  # the attention kernel works on vectors of this many queries
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -50,14 +51,14 @@ class BackendError(RuntimeError):
 
 
 class Route(NamedTuple):
-    """Who draws and who computes. With a reason, torch computes, on the backend's random numbers."""
+    """Which backend draws the random numbers and, if `reason` is set, why torch and not its kernel does the rest."""
 
     backend: str  # whose random numbers: "numba", "triton" or "torch"
     reason: str | None = None  # why torch does the arithmetic, if it does
 
 
 def _torch_computes(reason: str) -> Route:
-    """On a CPU. The kernel still draws any random numbers."""
+    """The route on a CPU where torch does the arithmetic, and the kernel still draws any random numbers."""
     return Route("numba", reason)
 
 
@@ -98,14 +99,14 @@ def kernels(name: str, module: str) -> ModuleType:
 
 
 def certainly(condition: Any) -> bool:
-    """A test of sizes, which counts as false where a compiler finds that it depends on the data."""
+    """`bool(condition)` for a test of sizes. A symbolic size that depends on the data gives False, not an error."""
     if isinstance(condition, torch.SymBool):
         return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
     return bool(condition)
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether it is a compiler's stand-in, which has no values."""
+    """Whether this is a compiler's fake or functional tensor, whose values cannot be read."""
     return type(tensor) in internals.TRACED_TENSORS
 
 
@@ -115,11 +116,11 @@ def captured() -> bool:
 
 
 def intercepted() -> bool:
-    """Whether something other than the tensors has a say in the route, or may keep what a call makes."""
+    """Whether a compiler, tracer, dispatch mode or transform is active. Tensors made then must not be cached."""
     return torch.compiler.is_dynamo_compiling() or internals.torch_is_watched()
 
 
-# Whose random numbers
+# Rules for which backend draws the random numbers
 
 
 @functools.cache
@@ -149,7 +150,7 @@ def _triton_obstacle(asked: str, device: torch.device) -> str | None:
 
 
 def _is_foreign(tensor: Tensor) -> bool:
-    """Whether it cannot be combined with a plain tensor of random numbers."""
+    """Whether the tensor cannot be combined with a plain tensor of random numbers, as a nested one or a DTensor."""
     if tensor.is_nested or tensor.layout != torch.strided:
         return True
     if is_traced(tensor):
@@ -168,7 +169,7 @@ def for_device(asked: str, device: torch.device) -> Route:
 
 
 def for_tensors(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> Route:
-    """The backend that serves such tensors. The first gives the device and the dtype."""
+    """The route for these tensors if the backend `asked` is requested. The first gives the device and the dtype."""
     if captured():
         return Route("torch", "the model is being exported or traced")
     if any(map(_is_foreign, tensors)):
@@ -179,11 +180,11 @@ def for_tensors(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch.dt
 
 
 def has_attention_kernel(query: Tensor) -> bool:
-    """Elsewhere torch's own kernels fuse dropout, so attention is torch's even under a forced backend."""
+    """Only the CPU has one. On a GPU torch's attention fuses dropout itself, and runs even under a forced backend."""
     return query.is_cpu and requested in ("auto", "numba") and not captured()
 
 
-# Who does the arithmetic
+# Rules for whether the kernel or torch does the arithmetic
 
 
 def is_thin_subclass(tensor: Tensor) -> bool:
@@ -208,12 +209,12 @@ def unreadable(tensors: Sequence[Tensor]) -> str | None:
         try:
             if tensor.is_neg() or internals.is_zero_tensor(tensor) or tensor.untyped_storage() is None:
                 return "the tensor's values are not in its memory"
-        except RuntimeError:  # batched and sparse tensors have none
+        except RuntimeError:  # batched and sparse tensors have no storage
             return "the tensor's values are not in plain strided memory"
     return None
 
 
-# Where "auto" finds torch faster than a kernel that could run
+# Rules for where "auto" prefers torch, because it is faster than the kernel
 
 
 def torchs_passes(chain: Chain) -> float:
@@ -223,8 +224,9 @@ def torchs_passes(chain: Chain) -> float:
 
 
 def _small_on_gpu(x: Tensor, passes: float) -> Route | None:
-    """A kernel cannot slow a step once torch's ops would keep the GPU busy for longer than the kernel keeps the host.
-    A CUDA graph costs the host nothing."""
+    """Routes small CUDA inputs to torch. A kernel's overhead on the host is hidden only if torch's ops would keep the
+    GPU busy for longer. Under CUDA graphs there is no such overhead, so the kernel always runs.
+    """
     limit = HOST_BYTES / max(passes, 1)
     if not x.is_cuda or (is_traced(x) and internals.inductor_captures_cuda_graphs()):
         return None
@@ -263,8 +265,8 @@ def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
     if x.is_cpu and chain.groups and _has_small_planes(x, chain):
         return _torch_computes("torch's GroupNorm is faster on small contiguous maps")
     if chain.noise:
-        return for_noise(x)  # so that fused and unfused layers draw alike
-    if synchronised or (chain.masked and not x.is_cpu):  # their references take dozens of launches
+        return for_noise(x)  # the rule for a lone dropout, so that fusing does not change the random numbers
+    if synchronised or (chain.masked and not x.is_cpu):  # in torch's ops these take dozens of launches
         return None
     if not x.is_cpu:
         return _small_on_gpu(x, torchs_passes(chain))
@@ -272,11 +274,12 @@ def for_chain(x: Tensor, chain: Chain, synchronised: bool) -> Route | None:
 
 
 def _for_compiled_chain(x: Tensor, chain: Chain) -> Route | None:
-    if chain.norm == "batch" and chain.momentum is None:  # the reference would read the counter
+    if chain.norm == "batch" and chain.momentum is None:  # the reference would have to read num_batches_tracked
         return None
-    if torch.is_grad_enabled() and (chain.pre or chain.post or chain.window):  # Inductor stores their masks slowly
+    if torch.is_grad_enabled() and (chain.pre or chain.post or chain.window):  # Inductor is slow to save their masks
         return None
-    # One pointwise pass is no slower at any size, and may join its neighbours.
+    # In inference without statistics or a pool the chain is pointwise. Inductor is as fast at that for any size, and
+    # may fuse it with its neighbours.
     pointwise = not (torch.is_grad_enabled() or chain.window or chain.measures())
     small = x.numel() * x.element_size() < _COMPILED_CHAIN_BYTES
     if pointwise or torch.fx.experimental.symbolic_shapes.statically_known_true(small):
@@ -285,7 +288,10 @@ def _for_compiled_chain(x: Tensor, chain: Chain) -> Route | None:
 
 
 def torch_attends_faster(query: Tensor) -> bool:
-    """Without dropout, torch has a tiled kernel too. Ours is several times faster in halves with AVX2. Other
-    processors may multiply halves in hardware, which torch uses."""
+    """Whether to use torch's attention where there is no dropout, as it then has a tiled kernel too.
+
+    The exception is half precision with only AVX2, where fastreg's is several times faster. Other processors may
+    multiply halves in hardware, which torch uses.
+    """
     slow_halves = _HAS_ONLY_AVX2 and query.element_size() == 2
     return requested == "auto" and not (slow_halves and certainly(query.shape[-2] >= _FEW_QUERIES))

@@ -35,7 +35,7 @@ class RowsSettings(NamedTuple):
     returns_sum: bool
 
     def combines(self) -> bool:
-        """Whether the norm's input is other than x."""
+        """Whether dropout or a residual comes before the norm, so that its input is not x itself."""
         return self.residual or bool(self.rows.noise)
 
 
@@ -71,12 +71,14 @@ class Gradients(NamedTuple):
 
 
 def _mixable(first: torch.dtype, second: torch.dtype) -> bool:
-    """Whether one kernel takes both."""
+    """Whether one kernel can take tensors of both dtypes."""
     return first in route.FLOATS and second in route.FLOATS and working_dtype(first) == working_dtype(second)
 
 
 def _parameters(call: Call, device: torch.device, *given: Tensor | None) -> list[Spec | None]:
-    """In the dtypes that torch takes: any for RMSNorm. For LayerNorm y's or, on a CPU, float32 beside halves."""
+    """The Specs of the weight and bias, in the dtypes that torch accepts. RMSNorm takes any. LayerNorm takes y's or, on
+    a CPU, float32 beside a half-precision y.
+    """
     rows, dtype = call.settings.rows, call.settings.y_dtype
     if rows.centres():
         dtype = parameter_dtype(dtype, given, device.type == "cpu")
@@ -94,7 +96,7 @@ def _seed(call: Call) -> Spec | None:
 
 
 def _dropped(call: Call, x: Tensor, seed: Tensor) -> Tensor:
-    """With the kernel's decisions, in its working precision."""
+    """Applies the kernel's dropout or drop path mask to x in torch's ops, in the kernel's working precision."""
     rows, shape = call.settings.rows, call.shape or ()
     shape = (shape[0], *[1] * (len(shape) - 1)) if rows.noise == "drop_path" else shape
     like = Spec(shape, working_dtype(x.dtype), strides_for(shape))
@@ -129,7 +131,7 @@ class _Direction(Op):
 
 
 class RowsBackward(_Direction):
-    """Its Call wants outputs by name."""
+    """The backward pass. In its Call, `wanted` names the gradients to compute, such as "grad_x"."""
 
     name, Inputs, Outputs, results = "rows_backward", Saved, Gradients, 4
 
@@ -153,10 +155,10 @@ class RowsBackward(_Direction):
         return lambda t, out: launch(tensors(t, out))
 
     def reference(self, call: Call, t: Saved) -> Any:
-        """For second derivatives and batched gradients."""
+        """The gradients in torch's ops, for second derivatives and batched gradients."""
         rows, wide = call.settings.rows, working_dtype(t.summed.dtype)
         axes, centred, grad = tuple(range(-rows.axes, 0)), t.summed.to(wide), t.grad_y.to(wide)
-        for _ in range(2 * rows.centres()):  # the second removes the rounding of a large mean
+        for _ in range(2 * rows.centres()):  # centring twice removes the rounding error of a large mean
             centred = centred - centred.mean(axes, keepdim=True)
         scale = (centred.square().mean(axes, keepdim=True) + rows.eps).rsqrt()
         unit, weighted = centred * scale, grad if t.weight is None else grad * t.weight
@@ -203,12 +205,14 @@ class RowsForward(_Direction):
     def preferred(self, call: Call, t: Operands) -> route.Route | None:
         rows = call.settings.rows
         if rows.noise == "drop_path" and not t.x.is_cpu:
-            return route.for_shared_mask(t.x, 1, "dropout")  # so that fused and unfused layers draw alike
-        alike = Chain(norm="batch", residual=call.settings.residual, noise=rows.perturbation())  # in its passes
+            # This is the rule for an unfused drop path, so that fusing does not change the random numbers.
+            return route.for_shared_mask(t.x, 1, "dropout")
+        # Route it like a chain that would cost torch as many passes over memory.
+        alike = Chain(norm="batch", residual=call.settings.residual, noise=rows.perturbation())
         return route.for_chain(t.x, alike, False)
 
     def prepare_reference(self, call: Call, t: Operands) -> Callable[[Any], Any]:
-        """Small norms go this way, so one with no other step is handed straight to torch."""
+        """Small norms often run in torch, so a norm with no other step calls torch's function directly."""
         rows, shape = call.settings[:2]
         if call.settings.combines() or shape is None:
             return super().prepare_reference(call, t)
@@ -223,7 +227,7 @@ class RowsForward(_Direction):
             summed = _dropped(call, summed, self.seed(t))
         if t.residual is not None:
             summed = summed + t.residual
-        if settings.combines() and call.backend != "torch":  # as the kernel leaves it
+        if settings.combines() and call.backend != "torch":  # give the sum the kernel's dtype and layout
             summed = summed.to(_sum_dtype(t.x, t.residual)).contiguous()
         shape = (summed.size(-1),) if settings.normalized_shape is None else settings.normalized_shape
         return _torch_norm(rows, summed, shape, t.weight, t.bias), summed if settings.combines() else None
@@ -235,7 +239,7 @@ class RowsForward(_Direction):
         settings, summed = call.settings, saved.pop("summed" if call.settings.combines() else "x")
         if grad_y is None:
             grad_y = torch.zeros_like(summed, dtype=settings.y_dtype)
-        # Without noise both terms of the sum have one gradient.
+        # Without noise, x and the residual have the same gradient, so it is computed once.
         shared = "x" in call.wanted and not settings.rows.noise and settings.x_dtype == settings.y_dtype
         wanted = tuple(f"grad_{name}" for name in call.wanted if not (shared and name == "residual"))
         grads = Operands(*backward_op.run(call._replace(wanted=wanted), Saved(grad_y, grad_summed, summed, **saved)))
@@ -250,19 +254,19 @@ def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
 
 
 def default_rms_eps(x: Tensor, residual: Tensor | None = None) -> float:
-    """Torch's: the precision of the dtype that it computes in."""
+    """Torch's default eps for RMSNorm: the machine epsilon of the dtype that it computes in."""
     wide = _sum_dtype(x, residual) in (torch.float64, torch.complex128)
     return torch.finfo(torch.float64 if wide else torch.float32).eps
 
 
 def _under_autocast(norm: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The result's dtype on a GPU. Which norms autocast widens depends on torch's version."""
+    """The norm's dtype under CUDA autocast. Torch's versions differ in which norms they widen, so this tries it."""
     return _torch_norm(Rows(norm), torch.empty(0, 1, dtype=dtype, device=device), (1,), None, None).dtype
 
 
 @functools.lru_cache(maxsize=256)
 def _norm_call(norm: str, shape: tuple[int, ...], eps: float, x: torch.dtype, gpu: Any, backend: str) -> Call:
-    """`gpu` is the device if autocast is on for it."""
+    """The cached Call for a norm with no other step. `gpu` is the device if CUDA autocast is on, or else False."""
     y = _under_autocast(norm, x, gpu) if gpu else x
     return Call(RowsSettings(Rows(norm, axes=len(shape), eps=eps), shape, x, y, False, False), backend)
 
@@ -283,7 +287,9 @@ def run_rows(
     returns_sum: bool = False,
     generator: Generator | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The norm and, if asked for, its input. The caller has checked `rows.amount`. Bad input raises torch's error."""
+    """Returns the norm's output and, with `returns_sum`, its input. The caller has checked `rows.amount`. Bad input
+    raises torch's error.
+    """
     dtype = _sum_dtype(t.x, t.residual)
     if t.x.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = _under_autocast(rows.norm, dtype, t.x.device)

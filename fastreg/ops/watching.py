@@ -23,17 +23,17 @@ class Watcher:
     """Subclass it, and run the model inside `on()`. Only the innermost watcher is told."""
 
     def change(self, bind: "Binder", call: Call, inputs: Sequence[Any]) -> "BoundCall":
-        """What to run in place of `bind(call)`, for an op in a forward pass."""
+        """Returns what to run for an op in a forward pass. Override it to observe or replace `bind(call)`."""
         return bind(call)
 
     def joined(self, layers: Sequence[Module]) -> None:
-        """The next op stands for these layers."""
+        """Called before an op that runs these layers fused."""
 
     def left_alone(self, layers: Sequence[Module], reason: str) -> None:
-        """These layers are about to be called one by one."""
+        """Called before these layers run one by one."""
 
     def bind(self, bind: "Binder", call: Call, inputs: Sequence[Any]) -> "BoundCall":
-        # A backward pass or a draw is routed already, and a compiler's trace computes nothing.
+        # Only new forward calls are watched. Backward passes and draws are routed already, and a trace runs nothing.
         return bind(call) if call.shape is not None or route.is_traced(inputs[0]) else self.change(bind, call, inputs)
 
     @contextmanager
@@ -41,7 +41,7 @@ class Watcher:
         thread = threading.get_ident()
         outer, watchers[thread] = watchers.get(thread), self
         try:
-            with torch.autograd.set_multithreading_enabled(False):  # or a GPU would recompute in another thread
+            with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run in another thread
                 yield self
         finally:
             if outer is None:

@@ -17,15 +17,15 @@ def _draw_boxes(whole: Tensor, scale: list[float], ratio: list[float]) -> Tensor
     ratios = (uniforms[:, 1:, 1] * math.log(ratio[1] / ratio[0]) + math.log(ratio[0])).exp_()
     tried = torch.stack((areas / ratios, areas * ratios), 2).sqrt_().round_()
     found, first = ((tried > 0) & (tried <= sides[:, None])).all(2).max(1, keepdim=True)
-    # If none fits: the largest centred box whose ratio is allowed.
+    # Where no attempt fits, the box is the largest centred one whose ratio is allowed.
     largest = torch.stack((sides[:, 1] / ratio[0], sides[:, 0] * ratio[1]), 1).round_().clamp(min=1).minimum(sides)
     lengths = torch.where(found, tried.take_along_dim(first[..., None], 1)[:, 0], largest)
     starts = torch.where(found, uniforms[:, 0] * (sides - lengths + 1), (sides - lengths) / 2)
     return torch.cat((torch.stack((starts, lengths), 2).long(), whole[:, :, 2:]), 2)
 
 
-# From the [N, 2, 4] boxes of whole images, those of random parts, distributed as torchvision's (after Szegedy et al.
-# 2015). `ratio` is width over height.
+# Takes the [N, 2, 4] boxes of whole images, and returns a random crop of each, distributed as in torchvision's
+# RandomResizedCrop (after Szegedy et al. 2015). `ratio` is width over height.
 draw_boxes = ordered(
     "draw_boxes",
     "Tensor whole, float[] scale, float[] ratio",
@@ -33,7 +33,7 @@ draw_boxes = ordered(
     lambda whole, scale, ratio: whole.new_empty(whole.shape),
 )
 
-# [count, each] equally likely rows of a table.
+# Draws [count, each] rows of a table, uniformly and with replacement.
 draw_rows = ordered(
     "draw_rows",
     "Tensor table, SymInt count, int each",

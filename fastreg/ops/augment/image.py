@@ -27,7 +27,7 @@ class Stage(NamedTuple):
     height: int  # of the output
     width: int
     dtype: torch.dtype
-    working: torch.dtype  # to compute in
+    working: torch.dtype  # the dtype of the arithmetic
     random: bool
     mask_fill: int = 0
 
@@ -94,7 +94,7 @@ def parameter_specs(stage: Stage, t: Images, count: int, channels: int) -> dict[
 
 
 def in_torch(stage: Stage, t: Images, count: int) -> Augmented:
-    """The pass in torch's ops, with the kernels' random numbers. `t.x` and `t.masks` may be lists."""
+    """Runs the pass in torch's ops, with the kernels' random numbers. `t.x` and `t.masks` may be lists."""
     size, device = (stage.height, stage.width), (t.x if t.boxes is None else t.boxes).device
     table, uniforms = uploaded(stage.table, stage.working, device), reference.uniforms(t.seed, count, device)
     y = reference.augment(stage.plan, table, t.x, t.mean, t.std, uniforms.to(table), size, t.boxes, t.operations)
@@ -150,7 +150,7 @@ class Augment(OverImages):
 
     def prepare(self, call: Call, like: Images, out: Augmented) -> Launch:
         def run(t: Images, out: Augmented) -> None:
-            if t.indices is not None and t.indices.is_cpu:  # on a GPU a wrong one is fatal in torch too
+            if t.indices is not None and t.indices.is_cpu:  # on a GPU, a bad index is fatal in torch too
                 check_range("indices", t.indices, len(t.x))
             images = spec.Batch(t.x, None, t.indices, t.boxes, t.operations, t.seed)
             launch(call, images, None if t.masks is None else images._replace(x=t.masks), t.mean, t.std, *out)
@@ -174,9 +174,9 @@ def _gathered(t: Images) -> Images:
 
 
 def augment(stage: Stage, t: Images) -> tuple[Tensor, Tensor | None]:
-    """Transform x, or x[indices], and the masks likewise."""
+    """Transforms x, or x[indices], and gives the masks the same geometry."""
     if t.indices is not None and not (
         is_readable(t.x, t.boxes is not None) and (t.masks is None or is_readable(t.masks))
     ):
-        t = _gathered(t)  # or else the op would copy the whole data set
+        t = _gathered(t)  # select the batch first, or the op would copy the whole data set to make it readable
     return augment_op(stage, t)

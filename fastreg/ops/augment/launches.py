@@ -25,7 +25,7 @@ def _part(batch: Batch, start: int, stop: int) -> Batch:
 def _launches(
     call: Call, plan: Plan, batch: Batch, y: Tensor, between: torch.dtype
 ) -> Iterator[tuple[Plan, Batch, Tensor, bool]]:
-    """Each launch's plan, input and output, and whether it is the last step.
+    """Yields each launch's plan, input and output, and whether it is the last step.
 
     A kernel either resizes or warps. Where a pass does both, a CPU takes a few images at a time, so that they are still
     in its cache when they are warped.
@@ -36,7 +36,7 @@ def _launches(
     count = len(y)
     if call.backend == "numba":
         count = min(max(_PART_VALUES // y[0].numel(), 1), count)
-        route.kernels("numba", "memory").prefer_huge_pages(y)  # its parts are too small for that
+        route.kernels("numba", "memory").prefer_huge_pages(y)  # each part alone is too small to be given them
     scratch = torch.empty(count, *y.shape[1:], dtype=between, device=y.device, memory_format=memory_format(y))
     resize = plan._replace(steps=plan.steps & (spec.RESIZE | spec.BILINEAR | spec.ANTIALIAS))
     warp = plan._replace(steps=plan.steps & ~(spec.RESIZE | spec.ANTIALIAS))

@@ -1,7 +1,7 @@
 """One pass of the augmentation kernels over a list of images whose sizes differ.
 
-An `Op` plans once for each set of shapes, and those of a list never come again. So a list has no plan: every call
-checks its images, and gives the kernel a table of their addresses and sizes.
+An `Op` binds a call once for each set of shapes, but the shapes of a list rarely repeat. So this is not an `Op`: every
+call checks its images, and gives the kernel a table of their addresses and sizes.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def kernel_backend(asked: str, tensors: Sequence[Tensor], dtypes: Sequence[torch
 
 
 def check_storage(x: Tensor) -> None:
-    """A tensor keeps its shape when its storage is freed, and a kernel would then read memory that is not its own."""
+    """Raises if x's storage was freed or shrunk. x keeps its shape then, so a kernel would read past its memory."""
     if (x.storage_offset() + extent(x)) * x.itemsize > x.untyped_storage().nbytes():
         raise RuntimeError("a tensor needs more bytes than its storage has: it was freed or resized")
 
@@ -69,7 +69,7 @@ def _readable(items: list[Tensor], device: torch.device) -> list[Tensor]:
 
 
 def _checked(call: Call, t: Any) -> Any:
-    """The tensors as the kernel takes them. A launch has raw pointers, so this is all that guards it."""
+    """Checks the tensors and lays them out for the kernel. A launch takes raw pointers, and has no other checks."""
     device = t.boxes.device
     _require(bool(t.x) and len(t.masks) in (0, len(t.x)) and t.indices is None, "there is not one mask for each image")
     found = {"x": _readable(t.x, device), "masks": t.masks and _readable(t.masks, device)}
@@ -97,7 +97,7 @@ def _layout(images: list[Tensor]) -> torch.memory_format:
 
 
 def _allocate(stage: Stage, t: Any) -> tuple[Tensor, Tensor]:
-    """A registered op cannot return None, so an empty tensor stands for absent masks."""
+    """Allocates the output images and masks. A registered op cannot return None, so absent masks are empty."""
     count, size = len(t.x), (stage.height, stage.width)
     y = torch.empty(count, len(t.x[0]), *size, dtype=stage.dtype, device=t.boxes.device, memory_format=_layout(t.x))
     return y, t.masks[0].new_empty(count, len(t.masks[0]), *size) if t.masks else y.new_empty(0)
@@ -138,7 +138,7 @@ def _reference(stage: Stage, t: Any) -> tuple[Tensor, Tensor | None]:
     return y.contiguous(memory_format=_layout(t.x)), masks
 
 
-# A table of addresses outlives the call, which the memory pool of Inductor's CUDA graphs does not allow.
+# The cached table of addresses outlives the call, which the memory pool of Inductor's CUDA graphs does not allow.
 _kernel = library.opaque(
     "augment_list", f"({_PARAMETERS}) -> (Tensor, Tensor)", _launch, _fake, torch.Tag.cudagraph_unsafe
 )

@@ -16,7 +16,7 @@ from fastreg.ops.op import Launch
 
 
 class Mixing(NamedTuple):
-    """See `fastreg_kernels.augment`."""
+    """The inputs of `mix`, which the docstring of `fastreg_kernels.augment` describes."""
 
     x: Tensor
     shares: Tensor
@@ -56,7 +56,7 @@ mix_op = Mix()
 
 
 def mix(x: Tensor, shares: Tensor, centres: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each image mixed with the one before it, and the share of itself that it keeps."""
+    """Mixes each image with the one before it. Returns the images, and the share of its own that each one keeps."""
     return mix_op(NoSettings(), Mixing(x, shares, centres))
 
 
@@ -80,8 +80,9 @@ def _draw_mixes(count: int, alphas: list[float], cut_p: float, p: float, device:
     return torch.cat((shares[:, None], centres), 1)
 
 
-# For each image its share, which is 1 unless it is mixed, and the row and column of its box's centre. Of two alphas the
-# batch takes the second with probability `cut_p`; with the first, the centres are negative.
+# Draws a row for each image: the share that it keeps (1 if it is not mixed), and the row and column of its CutMix box's
+# centre. Two alphas are MixUp's and CutMix's, and the whole batch takes CutMix with probability `cut_p`. Otherwise its
+# centres are negative, which tells the kernel to blend.
 draw_mixes = ordered(
     "draw_mixes",
     "SymInt count, float[] alphas, float cut_p, float p, Device device",

@@ -1,4 +1,4 @@
-"""Boxes and keypoints follow their images, in torch's ops: there are too few of them for a kernel.
+"""Moves boxes and keypoints with their images. It uses torch's ops, since there are too few points for a kernel.
 
 Coordinates are (x, y) with the image's corner at (0, 0), so a pixel's centre lies half a unit past its index. A map is
 [N, 2, 3], and takes each image's output coordinates (x, y, 1) back to its input's, as the kernels do.
@@ -24,7 +24,9 @@ class Points(NamedTuple):
 
 
 def _probes(stage: Stage, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The x and y of (1, 0), (0, 1) and (0, 0) before the flips. Where an affine map takes these three tells all."""
+    """The x and y of the points (1, 0), (0, 1) and (0, 0), with the flips undone. An affine map is determined by where
+    it takes these three.
+    """
     x, y, _ = torch.eye(3, dtype=values.dtype, device=values.device)
     x, y = (
         torch.where(values[spec.FLIP_X] < 0, stage.width - x, x),
@@ -51,15 +53,17 @@ def _warp_map(stage: Stage, values: Tensor, height: int, width: int) -> Tensor:
 
 
 def _policy_map(operation: Tensor) -> Tensor:
-    """An operation counts in indices, as (row, column). Those that move nothing hold the identity."""
+    """The map of a policy's operation, whose own matrix is in pixel indices and in (row, column) order. Operations that
+    move nothing hold the identity.
+    """
     rows = operation[:, spec.SOURCE_ROW :].unflatten(1, (2, 3)).flip(1)
     linear = rows[..., :2].flip(2)
     return torch.cat((linear, rows[..., 2:] + 0.5 - linear.sum(2, keepdim=True) / 2), 2)
 
 
 def maps(stage: Stage, t: Images, count: int, device: torch.device) -> list[Tensor]:
-    """The geometric steps of a pass over `count` images, in order."""
-    dtype = torch.float32 if device.type == "mps" else torch.float64  # a difference of two probes loses digits
+    """The map of each geometric step of a pass over `count` images, in order."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64  # subtracting probes loses digits
     uniforms = reference.uniforms(t.seed, count, device).to(dtype)
     values = reference.draw(uploaded(stage.table, dtype, device), uniforms).flatten(2)
     if t.boxes is None:
@@ -86,22 +90,23 @@ def _apply(matrix: Tensor, points: Tensor) -> Tensor:
 
 
 def _hull(matrix: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The least upright boxes about the images of these boxes."""
+    """The smallest axis-aligned boxes that contain the boxes from `low` to `high` after the map."""
     centre, reach = _apply(matrix, (low + high) / 2), (matrix[..., :2].abs() * (high - low)[:, None]).sum(2) / 2
     return centre - reach, centre + reach
 
 
 def moved(points: Points, backward: Tensor, size: tuple[int, int]) -> Points:
-    """After one step, whose output has this height and width."""
+    """The points after one step. `backward` is the step's map, and `size` its output's height and width."""
     forward, given = _inverse(backward)[points.owners], points.values.to(backward.dtype)
     if given.shape[1] == 2:
         return points._replace(values=_apply(forward, given))
     low, high = _hull(forward, given[:, :2], given[:, 2:])
-    kept = given[:, 2:] > given[:, :2]  # or a later rotation would give a box that has left an area again
+    kept = given[:, 2:] > given[:, :2]  # an empty box has to stay empty, though a rotation would give its hull an area
     if points.clipped:
         corner = uploaded((size[1], size[0]), given.dtype, given.device).expand_as(low)
         low, high = (side.clamp(min=0).minimum(corner) for side in (low, high))
-        # A rotated box can miss the image though its hull does not. Then the image's hull misses the box.
+        # A rotated box can miss the image although its hull overlaps it. To find those, the image is mapped back, and
+        # its hull is tested against the original box.
         seen_from, seen_to = _hull(backward[points.owners], torch.zeros_like(corner), corner)
         kept = kept & (seen_from < given[:, 2:]) & (seen_to > given[:, :2])
     return points._replace(values=torch.cat((low, torch.where(kept.all(1, keepdim=True), high, low)), 1))

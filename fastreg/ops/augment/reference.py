@@ -16,7 +16,9 @@ _WORD = 2**32 - 1
 
 
 def philox(seed: Tensor, blocks: Tensor) -> Tensor:
-    """The four words of each of these blocks of the kernels' random stream. Products wrap, and keep their 64 bits."""
+    """The four 32-bit words of each of these blocks of the kernels' random stream. Products overflow int64, but
+    wrapping keeps all their 64 bits.
+    """
     multipliers, steps = (
         uploaded(pair, torch.int64, seed.device)[:, None] for pair in (PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS)
     )
@@ -24,7 +26,7 @@ def philox(seed: Tensor, blocks: Tensor) -> Tensor:
     even, odd = (
         torch.stack((blocks & _WORD, blocks * 0)),
         torch.stack((blocks >> 32, blocks * 0)),
-    )  # words 0, 2 and 1, 3
+    )  # `even` holds words 0 and 2, and `odd` words 1 and 3
     for keys in torch.stack((seed, seed >> 32)).view(2, 1) + rounds * steps:
         products = (even * multipliers).flip(0)
         even, odd = (products >> 32 ^ odd ^ keys) & _WORD, products
@@ -32,7 +34,7 @@ def philox(seed: Tensor, blocks: Tensor) -> Tensor:
 
 
 def uniforms(seed: Tensor | None, count: int, device: torch.device) -> Tensor:
-    """The kernels' [count, DRAWS] uniform numbers. A pass without a seed has no random draw."""
+    """The kernels' [count, DRAWS] uniform numbers, or zeros for a pass that has no seed."""
     if seed is None:
         return torch.zeros(count, spec.DRAWS, dtype=torch.float32, device=device)
     words = philox(seed, torch.arange(count * spec.DRAW_BLOCKS, device=device))
@@ -40,7 +42,7 @@ def uniforms(seed: Tensor | None, count: int, device: torch.device) -> Tensor:
 
 
 def normals(seed: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """The stream's first standard normals."""
+    """The first `count` standard normals of the kernels' random stream."""
     a, b = philox(seed, torch.arange(-(-count // 4), device=seed.device)).to(dtype).view(-1, 2).T
     radius, angle = (-2 * ((a + 0.5) / 2**32).log()).sqrt(), 2 * torch.pi * b / 2**32
     return torch.stack((radius * angle.cos(), radius * angle.sin()), 1).flatten()[:count]
@@ -100,7 +102,7 @@ def _warp(plan: Plan, table: Tensor, x: Tensor, values: Tensor, size: tuple[int,
 
 
 def _resize_rows(steps: int, x: Tensor, box: Tensor, flip: Tensor, count: int) -> Tensor:
-    """Along the axis of the rows, by [N, 4] boxes."""
+    """Resizes and flips x along its height, to `count` rows. `box` is [N, 4]: (start, length, resized, skip)."""
     start, length, resized, skip = box.T[..., None, None]
     outputs = torch.arange(count, device=x.device)[:, None]
     centre = ((torch.where(flip[:, 0] < 0, count - 1 - outputs, outputs) + skip) * 4 + 2) * length
@@ -112,12 +114,13 @@ def _resize_rows(steps: int, x: Tensor, box: Tensor, flip: Tensor, count: int) -
         reach, most = resized * 4, 2
     taps = (centre - reach + resized * 2).clamp(min=0) // (resized * 4) + torch.arange(most, device=x.device)
     weights = torch.where(taps < length, reach - ((taps * 4 + 2) * resized - centre).abs(), 0).clamp(min=0)
-    taps = torch.where(weights > 0, taps, taps[..., :1]) + start  # a pixel without weight might be NaN
+    taps = torch.where(weights > 0, taps, taps[..., :1]) + start  # weightless taps might hit a NaN: move them
     taken = x.gather(2, taps.flatten(1)[:, None, :, None].expand(-1, x.shape[1], -1, x.shape[3]))
     if most == 1:
         return taken
     taken, shares = taken.unflatten(2, (count, most)), weights.to(x.dtype) / weights.sum(2, keepdim=True)
-    return taken[:, :, :, 0] + ((taken - taken[:, :, :, :1]) * shares[:, None, :, :, None]).sum(3)  # exact if flat
+    # Summing differences from the first tap keeps a flat image exact.
+    return taken[:, :, :, 0] + ((taken - taken[:, :, :, :1]) * shares[:, None, :, :, None]).sum(3)
 
 
 def _resize(steps: int, x: Tensor | list[Tensor], values: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
@@ -132,7 +135,8 @@ def _moved(
 ) -> Tensor:
     warps = plan.steps & spec.WARP
     if boxes is not None:
-        x = _resize(plan.steps, x, torch.zeros_like(values) if warps else values, boxes, size)  # the last step flips
+        # If a warp follows, it does the flips, so the resize must not.
+        x = _resize(plan.steps, x, torch.zeros_like(values) if warps else values, boxes, size)
     return _warp(plan, table, x, values, size, fill) if warps else x
 
 
@@ -163,7 +167,7 @@ def _recolour(steps: int, table: Tensor, x: Tensor, values: Tensor) -> Tensor:
 
 
 def _erased(count: int, length: Tensor, place: Tensor) -> Tensor:
-    """Which of `count` pixels a run of about this length covers."""
+    """A mask over `count` pixels that is true for one run of about `length`. `place`, in [0, 1), positions the run."""
     length = (length + 0.5).floor().clamp(1, count)
     pixels = torch.arange(count, device=length.device) - (place * (count - length + 1)).floor()
     return (pixels >= 0) & (pixels < length)
@@ -180,7 +184,7 @@ def augment(
     boxes: Tensor | None = None,
     operations: Tensor | None = None,
 ) -> Tensor:
-    """The gathered batch or the list x, transformed by [N, DRAWS] uniform numbers."""
+    """Transforms x, a batch or a list of images, as the [N, DRAWS] uniform numbers decide."""
     table = table.to(uniforms.dtype)
     x = [image.to(table.dtype) for image in x] if isinstance(x, list) else x.to(table.dtype)
     values = draw(table, uniforms)
@@ -189,7 +193,7 @@ def augment(
         x = policy.apply(table, x, operation, bool(plan.steps & spec.BILINEAR))
     x = _recolour(plan.steps, table, x, values) * table[spec.RESCALE]
     if plan.steps & spec.CENTER:
-        x = x - x[:, :1, :1, :1]  # exact for a flat image, whose rounding errors SCALE would magnify
+        x = x - x[:, :1, :1, :1]  # makes a flat image exactly zero; SCALE would magnify any rounding error
         x = x - x.mean((1, 2, 3), True)
     if plan.steps & spec.SCALE:
         x = x / (x.square().mean((1, 2, 3), True).sqrt() + spec.STD_EPSILON)
@@ -215,7 +219,7 @@ def follow(
     boxes: Tensor | None,
     operations: Tensor | None,
 ) -> Tensor:
-    """The masks of `augment`'s images, by a plan without BILINEAR and the values of `draw`."""
+    """Gives masks the geometry that `augment` gives their images. `plan` has no BILINEAR, and `values` are `draw`'s."""
     masks = _moved(plan, table, masks, values, size, boxes, fill)
     for operation in () if operations is None else policy.each(operations, table.dtype):
         moved = policy.move(masks, operation, fill, table[spec.SLACK], smooth=False)

@@ -1,4 +1,4 @@
-"""A policy's operations in batched plain torch: every kind is applied to all images, and each keeps its own."""
+"""A policy's operations in batched plain torch. Every kind is computed for all images, and each image selects one."""
 
 import torch
 from torch import Tensor
@@ -64,7 +64,7 @@ def _equalized(levels: Tensor) -> Tensor:
 
 
 def each(operations: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """The operations in turn, each as [OPERATION, N, 1, 1, 1]."""
+    """Splits [N, K, OPERATION] operations into K tensors of [OPERATION, N, 1, 1, 1]."""
     return operations.to(dtype).permute(1, 2, 0)[..., None, None, None].unbind()
 
 

@@ -18,7 +18,7 @@ def _kept(tensor: Tensor) -> Tensor:
 
 
 def kept_for_replay(tensor: Tensor) -> Tensor:
-    """A graph that is being captured will read this memory at every replay, whatever becomes of its owner."""
+    """Keeps the tensor alive for good if a CUDA graph is being captured, since every replay will read its memory."""
     return tensor if torch.compiler.is_compiling() else _kept(tensor)
 
 
@@ -29,10 +29,10 @@ def _uploaded(values: tuple, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 def resident(values: tuple, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For a launch. Callers share it, so none may write to it."""
+    """The values as a cached tensor on the device, for a launch. Callers share it, so none may write to it."""
     return _kept(_uploaded(values, dtype, device))
 
 
 def uploaded(values: tuple, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For code that may be traced, whose tensors must not be kept."""
+    """Like `resident`, for code that may be traced. A trace's tensors must not be cached, so it gets a new one."""
     return torch.tensor(values, dtype=dtype, device=device) if route.intercepted() else resident(values, dtype, device)

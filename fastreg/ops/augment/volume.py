@@ -16,7 +16,9 @@ VOLUME_DTYPES = (torch.uint8, torch.int16, torch.uint16, torch.int32, *route.FLO
 
 
 class Channel(NamedTuple):
-    """The gather gives gain * x + shift. Each later step is a name in `fastreg_kernels.volume`, and its arguments."""
+    """One channel's intensity steps. The gather writes gain * x + shift. Each of the later `steps` is the name of a
+    function in `fastreg_kernels.volume`, followed by its arguments.
+    """
 
     gain: float
     shift: float
@@ -98,7 +100,7 @@ def backend_for(tensors: Sequence[Tensor], dtype: torch.dtype) -> str:
 
 
 def make_patches(backend: str, patches: Sequence[Patch], out: Output) -> tuple[Tensor, Tensor | None]:
-    """The volumes have to be alike but for their sizes, and each mask has to have its volume's size."""
+    """The batch of patches and its masks. The volumes may differ only in size, and each mask has its volume's size."""
     if backend == "numba":
         return _on_kernels(patches, out)
     y, masks = zip(*[_in_torch(patch, out) for patch in patches], strict=True)

@@ -13,7 +13,7 @@ from fastreg_kernels.volume import FIELD_TAPS, Field, Warp
 
 
 def _displacement(field: Field, depth: int, like: Tensor) -> Tensor:
-    """As [3, D, H, W]."""
+    """The field interpolated at every voxel of the patch, as [3, D, H, W]."""
     rows, first, weights = field.rows.to(like), field.first.to(like.device), field.weights.to(like)
     for axis, part in ((1, slice(depth, None)), (0, slice(depth))):
         shares = weights[part].view(-1, FIELD_TAPS, *[1] * (3 - axis))
@@ -22,7 +22,9 @@ def _displacement(field: Field, depth: int, like: Tensor) -> Tensor:
 
 
 def positions(warp: Warp, source: Sequence[int], size: Sequence[int], like: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Where each voxel of the patch reads along each axis, and whether it is filled. `like` gives the dtype."""
+    """The position in the volume that each voxel of the patch reads, one tensor per axis, and which voxels get the fill
+    value. `like` gives the dtype and the device.
+    """
     d, h, w = torch.meshgrid([torch.arange(n, dtype=like.dtype, device=like.device) for n in size], indexing="ij")
     found = [row[0] * d + row[1] * h + row[2] * w + row[3] for row in warp.matrix]
     if warp.field is not None:
@@ -33,19 +35,19 @@ def positions(warp: Warp, source: Sequence[int], size: Sequence[int], like: Tens
 
 
 def nearest(x: Tensor, position: Sequence[Tensor]) -> Tensor:
-    """Of [C, D, H, W] values."""
+    """Samples a [C, D, H, W] volume at the voxels nearest to these positions."""
     half = 0.5 + spec.SLACK_PER_PIXEL * max(x.shape[1:])
     return _voxels(x, [(at + half).long() for at in position])
 
 
 def _voxels(x: Tensor, index: Sequence[Tensor]) -> Tensor:
-    if x.dtype == torch.uint16:  # which few of torch's ops take
+    if x.dtype == torch.uint16:  # few of torch's ops take uint16
         return _voxels(x.view(torch.int16), index).int() & 0xFFFF
     return x[:, index[0], index[1], index[2]]
 
 
 def trilinear(x: Tensor, position: Sequence[Tensor]) -> Tensor:
-    """Of [C, D, H, W] values. `grid_sample` would first need the whole volume as floats."""
+    """Interpolates a [C, D, H, W] volume. `grid_sample` would first need the whole volume as floats."""
     sizes = x.shape[1:]
     below = [at.floor().clamp(max=max(n - 2, 0)) for at, n in zip(position, sizes, strict=True)]
     pairs = [(at.long(), at.long() + (n > 1)) for at, n in zip(below, sizes, strict=True)]
@@ -67,7 +69,7 @@ def filtered(y: Tensor, bands: Sequence[Tensor]) -> Tensor:
         padded, y = F.pad(y, (radius, radius)), torch.zeros_like(y)
         for tap, weights in enumerate(band.to(y)):
             y = y + torch.where(weights != 0, padded[..., tap : tap + count], 0) * weights
-        y = y.movedim(2, 0)  # the next axis comes last, and after three turns the order is the old one
+        y = y.movedim(2, 0)  # makes the next axis the last; three such moves restore the order
     return y
 
 

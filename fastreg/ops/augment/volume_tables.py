@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fastreg_kernels.volume import FIELD_TAPS, Field
 
-_BLUR_REACH = 4  # deviations, as in SciPy
-_KNOT_SPACING = 1.5  # deviations. FIELD_TAPS then reach three deviations to each side
+_BLUR_REACH = 4  # in standard deviations, as in SciPy
+_KNOT_SPACING = 1.5  # in standard deviations, so that FIELD_TAPS knots reach three of them to each side
 
 
 def _band(taps: np.ndarray, weights: np.ndarray) -> Tensor:
@@ -23,7 +23,7 @@ def _band(taps: np.ndarray, weights: np.ndarray) -> Tensor:
 
 
 def blur_band(count: int, deviation: float) -> Tensor:
-    """A Gaussian, mirrored about the first and the last voxel."""
+    """The band matrix of a Gaussian blur. The axis is mirrored about its first and its last voxel."""
     radius, period = int(_BLUR_REACH * deviation + 0.5), max(2 * count - 2, 1)
     distances = np.arange(-radius, radius + 1)[:, None]
     weights, taps = (
@@ -34,7 +34,7 @@ def blur_band(count: int, deviation: float) -> Tensor:
 
 
 def low_resolution_band(count: int, scale: float) -> Tensor:
-    """Shrinks an axis by nearest neighbour, and enlarges it again linearly."""
+    """The band matrix that shrinks an axis by nearest neighbour, and enlarges it again linearly."""
     kept = max(round(count * scale), 1)
     position = np.clip((2 * np.arange(count) + 1) * kept / (2 * count) - 0.5, 0, kept - 1)
     below = position.astype(np.int64)
@@ -53,9 +53,11 @@ def _knots(count: int, smoothness: float) -> tuple[Tensor, Tensor]:
 
 
 def elastic_field(size: Sequence[int], smoothness: Sequence[float], matrix: np.ndarray, seed: int) -> Field:
-    """matrix @ three fields of white noise that a Gaussian has smoothed, each with a deviation of 1 at every voxel.
+    """A random displacement: `matrix` times three fields of Gaussian-smoothed white noise, each with a standard
+    deviation of 1 at every voxel.
 
-    Smoothing removes the detail between knots that are closer than its own width, so noise is drawn at the knots alone.
+    Smoothing removes any detail finer than its own width, so noise is drawn only on a grid of knots about that far
+    apart.
     """
     first, weights = zip(*map(_knots, size, smoothness), strict=True)
     counts = [int(each[-1]) + FIELD_TAPS for each in first]
