@@ -15,7 +15,7 @@ _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 def recompute(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-    """Dynamo's checkpoint op, run eagerly, would draw new masks in backward. This one replays them."""
+    """Replaces Dynamo's checkpoint op, which would draw new masks in backward if run eagerly. This one replays them."""
     if "_checkpoint_context_fn" in body.meta:
         options["context_fn"] = body.meta["_checkpoint_context_fn"]
     return checkpoint(body, *args, **{**options, "use_reentrant": False})
@@ -27,7 +27,7 @@ def _rewrite(module: fx.GraphModule, runs_eagerly: bool) -> None:
             node.target = recompute if runs_eagerly else node.target
             _rewrite(getattr(module, node.args[0].target), runs_eagerly)
     rewriter = Rewriter(module.graph)
-    patterns.fuse(rewriter, runs_eagerly)  # first, as the chains would take the dropouts
+    patterns.fuse(rewriter, runs_eagerly)  # first, or the chains would claim the dropouts that the patterns need
     chains.fuse(rewriter)
     depthwise.fuse(rewriter)
     module.graph.lint()

@@ -1,7 +1,7 @@
 """How a module is converted: it keeps its class, and gets a `forward` of its own.
 
-A bound method would tie every copy of the module to the original. So the module also gets its own versions of the two
-methods that copy it, one for `copy` and `pickle` and one for DataParallel.
+A plain copy of the module would keep a `forward` that is bound to the original. So the module also gets its own
+versions of the two methods that copy it, one for `copy` and `pickle` and one for DataParallel.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from fastreg.torch_internals import REPLICATE
 Layer = TypeVar("Layer", bound=Module)
 Forward = Callable[..., Any]
 
-_INSTALLED = "_fastreg_forward"  # the function itself, which other code may since have wrapped
+_INSTALLED = "_fastreg_forward"  # holds the installed function, since other code may wrap `forward` later
 _WRAPPED = "_old_forward"  # where accelerate's hooks keep the forward that they call
 
 
@@ -26,7 +26,7 @@ def refuse_scripting(*_: Any) -> NoReturn:
 
 
 def _rebuilt(forward: Forward, make: Callable[..., Module], *arguments: Any) -> Module:
-    """Pickles call this by name."""
+    """Rebuilds a converted module. Pickles refer to this function by name, so it must not be renamed."""
     return install(make(*arguments), forward)
 
 
@@ -82,7 +82,7 @@ def install(layer: Layer, forward: Forward) -> Layer:
 
 
 def uninstall(layer: Module, forward: Forward) -> None:
-    """Give the layer its class's forward back, also where a wrapper has kept the one that it had."""
+    """Gives the layer its class's forward back, also in any attribute where a wrapper has saved the converted one."""
     attributes = vars(layer)
     if forward is not type(layer).forward:
         for name in [name for name in attributes if _runs(layer, name, forward)]:
@@ -95,7 +95,7 @@ def uninstall(layer: Module, forward: Forward) -> None:
     attributes.pop(KEPT, None)
 
 
-# What pickles of formats 1 to 3 call.
+# Pickles of formats 1 to 3 refer to the next two functions by name.
 
 
 def _rebind(layer: Module) -> Any:

@@ -11,7 +11,9 @@ _FILLS = {"bernoulli_", "div_"}
 
 
 def free_allocations(graph: fx.Graph) -> None:
-    """`y.new_empty(shape)` would count as a reader of y, of which it takes only the dtype and the device."""
+    """Rewrites the `y.new_empty(shape)` that holds the factors as `torch.empty`. It needs only y's dtype and device,
+    but would count as a reader of y and so prevent fusion.
+    """
     for node in graph.nodes:
         if calls(node, {"new_empty"}) and not node.kwargs and any(calls(user, _FILLS) for user in node.users):
             node.op, node.target, node.args = "call_function", torch.empty, node.args[1:]
@@ -36,7 +38,7 @@ def read(value: fx.Node, user: fx.Node) -> Run | None:
 
 
 def factors_for(x: Tensor, p: float | None, drawn: Tensor | None) -> Tensor:
-    """The factors as a chain on x takes them: drawn now at the rate p, or else from the model's own."""
+    """One factor per sample, as the chain's kernel takes them: the model's own (`drawn`), or new ones at the rate p."""
     if drawn is None:
         assert p is not None
         return path_factors(x, p)

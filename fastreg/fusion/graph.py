@@ -1,4 +1,4 @@
-"""Replaces several nodes of a Dynamo graph with one call, where no other code could tell.
+"""Replaces several nodes of a Dynamo graph with one call, wherever that cannot change what other code sees.
 
 The call stands in one place, so the nodes that it replaces move past whatever lies between them. That is allowed only
 past nodes whose effects are known, and known not to matter.
@@ -34,7 +34,10 @@ def _nodes_in(values: Any) -> list[fx.Node]:
 
 
 class Rewriter:
-    """Every pass asks it what is safe, and has it make the change. `members` are always in the graph's order."""
+    """Decides for every pass whether a merge is safe, and makes it.
+
+    `members` are the nodes to merge, always in the graph's order.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
@@ -42,7 +45,8 @@ class Rewriter:
         self._effects: dict[fx.Node, Effects | None] = {}
         drop_path.free_allocations(graph)
         for node in graph.nodes:
-            if calls(node, {"masked_fill_"}):  # as a statement, it leaves later readers with the node before it
+            # After `x.masked_fill_(...)` as a statement, later nodes still refer to x: point them at its result.
+            if calls(node, {"masked_fill_"}):
                 node.args[0].replace_all_uses_with(node, node.__lt__)
             reading = nodes.read(node)
             if isinstance(reading, Reading):
@@ -61,7 +65,7 @@ class Rewriter:
     # Who can reach a tensor's memory
 
     def _owner(self, node: fx.Node) -> fx.Node:
-        """The first node with this one's memory."""
+        """The node that first held this node's memory, found by following views and in-place ops back."""
         while (effects := self.effects(node)) and isinstance(effects.shares, fx.Node):
             node = effects.shares
         return node
@@ -70,25 +74,27 @@ class Rewriter:
         return owner.op not in ("placeholder", "get_attr") and self.effects(owner) is not None
 
     def _memory(self, values: Any) -> set[Any]:
-        """A key for each tensor's memory. Those from outside the graph may share a storage."""
+        """The set of memories behind these values. Tensors from outside the graph are identified by their storage,
+        which several of them may share.
+        """
         owners = set(map(self._owner, _nodes_in(values)))
         given = {owner for owner in owners if not self._is_made_here(owner) and isinstance(example(owner), Tensor)}
         return owners - given | {internals.memory_of(example(owner)) for owner in given}
 
     def _users(self, node: fx.Node) -> Iterator[fx.Node]:
-        """Of this node, and of those that get their memory from it."""
+        """The users of this node, and of every view or in-place result that shares its memory."""
         for user in node.users:
             yield user
             if (effects := self.effects(user)) and effects.shares is node:
                 yield from self._users(user)
 
     def _is_confined(self, node: fx.Node, until: fx.Node) -> bool:
-        """Whether the graph made this memory, and so far has given it only to nodes whose effects are known."""
+        """Whether the graph allocated this memory, and gave it only to nodes of known effects up to `until`."""
         owner = self._owner(node)
         return self._is_made_here(owner) and all(self.effects(user) for user in self._users(owner) if user <= until)
 
     def is_private(self, node: fx.Node) -> bool:
-        """Whether only its one user can ever read this tensor, and so may overwrite it unseen."""
+        """Whether this tensor has a single reader, which may therefore overwrite it without anything noticing."""
         if len(node.users) != 1 or not self._is_made_here(node):
             return False
         shared = self.effects(node).shares
@@ -96,12 +102,14 @@ class Rewriter:
         return shared is None or (not is_view and self.is_private(shared))
 
     def is_safe_to_keep(self, node: fx.Node, members: Sequence[fx.Node]) -> bool:
-        """Whether nothing can overwrite this tensor before the members' backward pass, or torch would object too."""
+        """Whether the merged call may save this tensor for backward: either nothing overwrites it before then, or
+        torch's own ops save it too, and would raise the same error.
+        """
         if not any(getattr(example(member), "requires_grad", False) for member in members):
             return True
         if node not in members and self.is_private(node):
             return True
-        for user in node.users:  # a convolution keeps its input, unless autocast gives it a copy
+        for user in node.users:  # a convolution saves its input, unless autocast gives it a copy
             is_input = calls(user, nodes.CONVOLUTIONS) and user.args[:1] == (node,)
             if is_input and example(user).requires_grad and example(user).dtype == example(node).dtype:
                 return True
@@ -123,7 +131,9 @@ class Rewriter:
         return not (self._written(member) & they_read or self._written(other) & we_read)
 
     def obstacle(self, members: Sequence[fx.Node], inputs: Any, results: Sequence[fx.Node] = ()) -> str:
-        """Why no call on these inputs can replace the members and give the results, by default the last member."""
+        """Why the members cannot be replaced by one call on `inputs`, or "" if they can. `results` are the members
+        whose values the call returns: by default the last.
+        """
         results = results or members[-1:]
         place = _place(members, results)
         if any(member not in results and member.users.keys() - members for member in members):
@@ -141,14 +151,14 @@ class Rewriter:
     # Changes
 
     def insert(self, place: fx.Node, function: Callable[..., Any], *args: Any, draws: bool = False) -> fx.Node:
-        """A call that makes a tensor for the node `place`."""
+        """Inserts a call of `function`, which returns a new tensor, before the node `place`."""
         with self.graph.inserting_before(place):
             node = self.graph.call_function(function, args)
         self._effects[node] = Effects(draws=draws)
         return node
 
     def kept(self, node: Any, members: Sequence[fx.Node]) -> Any:
-        """An input as the members' call may keep it for backward: itself, or else a copy."""
+        """The input for a merged call to save for backward: the node itself if that is safe, or else a copy."""
         if not isinstance(node, fx.Node) or self.is_safe_to_keep(node, members):
             return node
         return self.insert(members[-1], matcher.insulate, node)
@@ -156,7 +166,9 @@ class Rewriter:
     def replace(
         self, members: Sequence[fx.Node], function: Callable[..., Any], *args: Any, results: Sequence[fx.Node] = ()
     ) -> fx.Node:
-        """Make the change that `obstacle` has allowed. The results' nodes stay, since readings refer to them."""
+        """Replaces the members with one call, once `obstacle` has allowed it. The result nodes are edited in place,
+        because `readings` refers to them.
+        """
         results, each = results or members[-1:], [self.effects(member) for member in members]
         merged = Effects(draws=any(e.draws for e in each), updates=tuple(t for e in each for t in e.updates))
         if len(results) == 1:

@@ -12,14 +12,14 @@ from fastreg.ops.call import Call
 from fastreg.ops.chain import NO_NORM, Chain, ChainSettings, NormState
 from fastreg.ops.depthwise import Depthwise, between, is_side
 
-NEW_TENSOR = ""  # the reading of a layer that is no step, but returns a tensor that nothing else holds
+NEW_TENSOR = ""  # the reading of a layer that is not a step, but returns a tensor that nothing else holds
 
 
 class ChainPart(NamedTuple):
     """Consecutive layers that share the chain's kernel or, without a `call`, are called one by one."""
 
     layers: Sequence[Module]
-    reason: str = ""  # why they are called, if it is worth telling
+    reason: str = ""  # why they are not fused, if that is worth reporting
     call: Call | None = None
     chain: Chain = Chain()  # their steps, even if there is only one
     norm: Module | None = None
@@ -79,7 +79,7 @@ def _with_neighbours(parts: list[Part]) -> list[Part]:
 
 
 def divide(layers: Sequence[Module], readings: Sequence[Run | str]) -> list[Part]:
-    """Each layer is read as steps, or as the reason why it has none."""
+    """Groups the layers into parts. `readings` holds each layer's steps, or the reason why it has none."""
     parts: list[Part] = []
     start, private = 0, False  # `private` says that no other code holds the next layer's input
     while start < len(layers):

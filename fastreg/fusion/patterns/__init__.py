@@ -9,7 +9,9 @@ CALLS = (attention.attend_as_torch, attention.attend_as_spelled, attention_op.co
 
 
 def fuse(rewriter: Rewriter, runs_eagerly: bool) -> None:
-    """Inductor keeps what is spelled out: it fuses elementwise code itself, and its graphs cannot look at values."""
+    """Applies the patterns. Under Inductor only calls of attention and the row norms are replaced: it fuses elementwise
+    code itself, and its graphs cannot branch on values, as hand-written attention and GELU have to.
+    """
     finders = [attention.find_call, rows.find] + [attention.find_spelled_out, gelu.find, excitation.find] * runs_eagerly
     for find in finders:
         for node in rewriter.graph.nodes:  # this skips those that have been erased meanwhile

@@ -1,7 +1,7 @@
 """Attention on a CPU: torch's function, and matmul -> scales and masks -> softmax -> dropout -> matmul by hand.
 
-The kernel adds a mask to the scores, and skips the tiles that it hides. That gives torch's result only for finite
-inputs, so each call first looks at its values, and otherwise runs the code that it replaced.
+The kernel adds a mask to the scores, and skips the tiles that the mask hides. That gives torch's result only for finite
+inputs. So each call first checks its values, and runs the original code if they fail.
 """
 
 import math
@@ -30,7 +30,7 @@ _SCALES |= dict.fromkeys({*nodes.DIVIDES, operator.itruediv, "div_"}, "divide")
 
 
 def _longest_row(x: Tensor) -> float:
-    """NaN or infinity unless every value, and its square, is finite."""
+    """The largest Euclidean norm of a row. It is NaN or infinite unless every value, and its square, is finite."""
     return float(torch.linalg.vector_norm(x.detach(), dim=-1, dtype=summed_dtype(x.dtype)).max())
 
 
@@ -58,24 +58,24 @@ def find_call(rewriter: Rewriter, node: fx.Node) -> None:
 class Change(NamedTuple):
     """What is done to the scores before the softmax."""
 
-    kind: str  # "multiply", "divide", "add", "fill" where the operand is true, or "keep" there and fill the rest
+    kind: str  # "multiply", "divide", "add", "fill" (where the operand is true) or "keep" (fill where it is false)
     operand: Any
     fill: float = 0.0
 
 
 def _for_kernel(changes: Sequence[Change], query: Tensor, key: Tensor, value: Tensor) -> tuple[Any, Any] | None:
-    """The scale and the mask to add that give the same weights, or None if there are none."""
+    """Folds the changes into one scale and one additive mask. None if the kernel would not give the same weights."""
     wide, filled = summed_dtype(query.dtype), None
     scale, mask = torch.ones((), dtype=torch.float64, device="cpu"), query.new_zeros((), dtype=wide)
     for kind, operand, fill in changes:
-        if kind in ("multiply", "divide"):  # they come before the masks
+        if kind in ("multiply", "divide"):  # `_scores_at` accepts scales only before the masks
             scale = scale * operand if kind == "multiply" else scale / operand
         elif kind == "add":
             mask = mask + operand.to(wide)
         else:
             where = operand if kind == "fill" else ~operand
             mask, filled = torch.where(where, fill, mask), where if filled is None else filled | where
-    bound = _longest_row(query) * max(abs(float(scale.detach())), 1) * (_longest_row(key) + 1)  # on every score
+    bound = _longest_row(query) * max(abs(float(scale.detach())), 1) * (_longest_row(key) + 1)  # no |score| exceeds it
     # A fill replaces a score. The kernel hides it instead, which is the same if its weight would underflow to zero.
     hidden = mask if filled is None else mask.masked_fill(filled, -math.inf)
     peaks = hidden.detach().amax(-1, keepdim=True)
@@ -110,7 +110,7 @@ def attend_as_spelled(
 
 
 def _product_at(node: Any) -> tuple[Any, Any, bool] | None:
-    """The factors of a batched matrix product, and whether the second one's rows are summed over, as in `@`."""
+    """Reads a node as a batched matrix product. Returns its factors, and whether it is `a @ b` (not `a @ b.mT`)."""
     if factors := operands(node, named("matmul", "bmm")):
         return factors[0], factors[1], True
     if not calls(node, {torch.einsum}) or len(node.args) != 3 or not isinstance(node.args[0], str):
@@ -134,7 +134,7 @@ def _value(operand: Any) -> Any:
 
 
 def _change_at(node: fx.Node) -> list[tuple[Any, Change | None]]:
-    """Each way to read the node as a change of scores: their node, and the change."""
+    """Each way to read the node as a change of the scores: the scores' node, and the Change, or None for a cast."""
     if _is_cast(node):
         return [(node.args[0], None)]
     if terms := operands(node, {*_SCALES, *nodes.ADDS}):
@@ -156,7 +156,9 @@ def _change_at(node: fx.Node) -> list[tuple[Any, Change | None]]:
 
 
 def _scores_at(node: Any, masked: bool = True) -> tuple[list[fx.Node], list[Change]] | None:
-    """The nodes from a product to this one, and what they do. `masked` is whether a mask may still come before."""
+    """Walks back from this node to the product of queries and keys. Returns the nodes on the way and their Changes.
+    `masked` turns false once a scale is passed, because no mask may come before a scale.
+    """
     if tensor_of(node) is None or len(node.users) != 1:
         return None
     if _product_at(node):
@@ -185,7 +187,7 @@ def _weights_from(rewriter: Rewriter, softmax: fx.Node) -> tuple[list[fx.Node], 
 
 
 def _fits(query: Any, key: Any, value: Any, matrices: list[Tensor], out: Tensor) -> bool:
-    """Whether the kernel's shapes and precision are those of the code."""
+    """Whether the kernel takes these tensors, and gives the same shapes and precision as the original code."""
     if any(x is None or x.dim() not in (2, 3, 4) or x.dim() != out.dim() for x in (query, key, value)):
         return False
     scores, wide = matrices[0], summed_dtype(out.dtype)

@@ -17,12 +17,12 @@ from fastreg.ops.layout import memory_format
 
 
 def convolve_points(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """On maps of one element, where setting up a convolution takes longer than its arithmetic."""
+    """A 1x1 convolution of 1x1 maps as a linear layer. Setting up a convolution takes longer than its arithmetic."""
     return F.linear(x.flatten(1), weight.flatten(1), bias).view(x.shape[0], -1, 1, 1)
 
 
 def _is_average_of(x: fx.Node, node: fx.Node) -> bool:
-    """Given that the node has one value for each of x's maps."""
+    """Whether the node averages x. The caller checks that the result has one value for each map."""
     return calls(node, {"mean", torch.mean, F.adaptive_avg_pool2d}) and node.args[:1] == (x,)
 
 
@@ -33,7 +33,7 @@ def _pointwise(node: fx.Node) -> dict[str, Any] | None:
 
 
 def _path(rewriter: Rewriter, x: fx.Node, gate: Any) -> list[fx.Node]:
-    """The nodes from the gate back to the mean of x, or none."""
+    """The nodes from the gate back to the mean of x, or [] if the gate is not computed from that mean."""
     path = []
     while (value := tensor_of(gate)) is not None and len(gate.users) == 1 and same_sizes(value.shape[2:], (1, 1)):
         path.append(gate)
@@ -51,7 +51,7 @@ def find(rewriter: Rewriter, product: fx.Node) -> None:
         if maps is None or not maps.is_cpu or maps.dim() != 4 or memory_format(maps) != torch.channels_last:
             continue
         path = _path(rewriter, x, gate)
-        # With gradients for both factors, torch keeps them both too.
+        # If both factors need gradients, torch's product saves both, so the replacement may save them too.
         if path and maps.requires_grad and example(gate).requires_grad and same_sizes(result.stride(), maps.stride()):
             rewriter.replace([path[-1]], average_maps, x)
             for node in path[:-1]:

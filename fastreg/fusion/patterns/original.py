@@ -10,7 +10,9 @@ from fastreg.fusion.graph import Rewriter
 
 
 def original(members: Sequence[fx.Node]) -> tuple[fx.Node, list[fx.Node]]:
-    """A node that gives a function of the members' inputs, and those inputs. Its dropout is fastreg's, as elsewhere."""
+    """Copies the members into a submodule, in which any dropout is fastreg's, as in the rest of the graph. Returns a
+    node that gives the submodule, and the inputs to call it with.
+    """
     last, graph = members[-1], fx.Graph()
     inputs = list(dict.fromkeys(node for member in members for node in member.all_input_nodes if node not in members))
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}

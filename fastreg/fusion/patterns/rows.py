@@ -21,7 +21,9 @@ def normalise(rows: Rows, t: Operands, shape: Any, returns_sum: bool) -> Any:
 
 
 def _norm_at(node: fx.Node) -> tuple[Rows, Operands, Any, list[fx.Node]] | None:
-    """A norm of one tensor, the shape that it states, and its nodes, of which the last is its result."""
+    """Reads the node as a plain LayerNorm or RMSNorm. Returns its settings, operands, normalized shape and nodes. The
+    last of the nodes is its result.
+    """
     if node.target is rows_op.composite:
         call, t = nodes.parsed(node)
         if call.shape is not None or call.settings.combines() or [user.args[1:] for user in node.users] != [(0,)]:
@@ -52,13 +54,16 @@ def _may_add(rewriter: Rewriter, add: fx.Node, y: fx.Node) -> bool:
         return False
     if calls(add, nodes.INPLACE_ADDS) and not rewriter.is_private(add.all_input_nodes[0]):
         return False
-    # The kernel's sum is contiguous and, like its norm, needs a gradient if the weight does.
+    # The kernel's sum is always contiguous, and needs a gradient whenever the norm does. If other nodes read the sum,
+    # the original has to agree in that.
     alike = len(add.users) == 1 or total.requires_grad == result.requires_grad
     return total.is_contiguous() and total.dtype == result.dtype == torch.result_type(*terms) and alike
 
 
 def _sums(rewriter: Rewriter, rows: Rows, add: Any) -> Iterator[tuple[Rows, Any, Any, list[fx.Node]]]:
-    """Each way to make the sum: settings, x, residual and members. The later term's dropout is tried first."""
+    """Each way to fuse the addition, as (settings, x, residual, members). It tries a dropout on the later term, then
+    one on the earlier term, then none.
+    """
     earlier, later = sorted(add.args)
     for term, residual in ((later, earlier), (earlier, later)):
         source, run = rewriter.readings.get(term, (term, PASS))
@@ -67,7 +72,7 @@ def _sums(rewriter: Rewriter, rows: Rows, add: Any) -> Iterator[tuple[Rows, Any,
         (step,), x = run.steps, example(source)
         if isinstance(step, DropPath) and step.p and x.dim() > rows.axes:
             yield rows._replace(noise="drop_path", amount=step.p), source, residual, [term, add]
-        elif isinstance(step, Noise) and step.kind == "dropout" and x.is_contiguous():  # it counts elements in memory
+        elif isinstance(step, Noise) and step.kind == "dropout" and x.is_contiguous():  # the mask follows memory order
             yield rows._replace(noise="dropout", amount=step.amount), source, residual, [term, add]
     yield rows, later, earlier, [add]
 
