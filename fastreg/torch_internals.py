@@ -1,8 +1,8 @@
-"""Every private name of torch's that fastreg uses. Importing survives the loss of any of them.
+"""Every private name of torch's that fastreg uses. `import fastreg` still works if torch drops any of them.
 
-A name is lost if torch lacks it, or if it fails a trial call, as it does when its signature has changed. Its fallback
-is right, and warns once if it is slow. Without a fallback, using the name raises an error that says which one it is.
-tests/test_internals.py takes each away in turn.
+A name is lost if torch lacks it, or if it fails a trial call, as it does when its signature has changed. A fallback
+gives correct results, and warns once if it is slow. Without a fallback, using the name raises an error that says which
+one it is. tests/test_internals.py takes each away in turn.
 """
 
 import functools
@@ -27,7 +27,9 @@ _EXAMPLE = torch.empty(1, device="cpu")
 
 
 def _find(name: str, fallback: Any = None, trial: Callable[[Any], Any] | None = None, cost: str = "") -> Any:
-    """`name` is "module:attribute". `cost` says what users lose with the fallback, if they would notice."""
+    """Resolves `name`, which is "module:attribute", or returns the fallback if it is lost. `cost` says what users lose
+    with the fallback, if they would notice.
+    """
     missing = f"torch {torch.__version__} has removed or changed {name.replace(':', '.')}"
 
     def refuse(*_: Any, **__: Any) -> Any:
@@ -48,13 +50,13 @@ def _find(name: str, fallback: Any = None, trial: Callable[[Any], Any] | None = 
 
 
 def _later(name: str) -> Callable[..., Any]:
-    """For a function whose module is slow to import."""
+    """Like `_find`, but looks the function up only when it is called, because its module is slow to import."""
     NAMES.append(name)
     return lambda *args, **kwargs: _find(name)(*args, **kwargs)
 
 
 def _query(name: str, fallback: Any = None, cost: str = "") -> Any:
-    """For a function of no arguments that changes nothing."""
+    """`_find` for a function that has no arguments and no side effects, so that calling it can be the trial."""
     return _find(name, fallback, operator.call, cost)
 
 
@@ -69,17 +71,21 @@ def lost() -> list[str]:
 
 # What is watching torch's ops
 
-transforms_are_active = _query("torch._C:_are_functorch_transforms_active", bool)  # their tensors still show them
+# If this is lost, torch.func's tensors are still recognised by their missing storage.
+transforms_are_active = _query("torch._C:_are_functorch_transforms_active", bool)
 _transforms = _query("torch._C._functorch:get_interpreter_stack")
 _dispatch_modes = _query("torch._C:_len_torch_dispatch_stack", lambda: 1, _SLOW_CALLS)
 _function_modes = _query("torch._C:_len_torch_function_stack", lambda: 1)
 _early_modes = _query("torch._ops:_len_torch_dispatch_stack_pre_dispatch", lambda: 1, "function modes are slow")
-is_tracing = _query("torch._C:_is_tracing", getattr(torch.jit, "is_tracing", bool))  # as the older ONNX exporter does
+# Whether torch.jit.trace is running, as it is in the older ONNX exporter.
+is_tracing = _query("torch._C:_is_tracing", getattr(torch.jit, "is_tracing", bool))
 _HAS_DUAL_LEVEL = _find("torch.autograd.forward_ad:_current_level", "lost", operator.index, _SLOW_CALLS) != "lost"
-_dual_level = functools.partial(getattr, forward_ad, "_current_level") if _HAS_DUAL_LEVEL else int  # -1 outside any
+# The nesting level of forward-mode AD, which is -1 outside it.
+_dual_level = functools.partial(getattr, forward_ad, "_current_level") if _HAS_DUAL_LEVEL else int
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
-# While these give these answers, nothing watches. Every eager call asks them, which enters no Python frame.
+# If the queries return UNWATCHED, no mode, transform or trace is active. Every eager op runs them, so they avoid Python
+# frames.
 WATCH_QUERIES = _dispatch_modes, _function_modes, transforms_are_active, is_tracing, _dual_level
 UNWATCHED = 0, 0, False, False, -1
 
@@ -98,7 +104,7 @@ def duals_may_exist() -> bool:
 
 
 def torch_is_watched() -> bool:
-    """Any of the above, or a trace. A function mode alone does not count."""
+    """Whether a dispatch mode, torch.func, forward-mode AD or a JIT trace is active. Function modes do not count."""
     if tuple(map(operator.call, WATCH_QUERIES)) == UNWATCHED:
         return False
     return modes_are_active() or transforms_are_active() or is_tracing() or _dual_level() >= 0
@@ -117,7 +123,8 @@ _saved_tensor_hooks = _find(
 )
 _graph_task = _query("torch._C:_current_graph_task_id", cost=_UNCHECKED)
 backward_keeps_graph = _query("torch._C._autograd:_get_current_graph_task_keep_graph")
-forward_mode_is_enabled = _query("torch._C:_is_fwd_grad_enabled", cost=_UNCHECKED)  # it is not in a Function's forward
+# This is False inside a Function's forward, which is where a reentrant checkpoint runs.
+forward_mode_is_enabled = _query("torch._C:_is_fwd_grad_enabled", cost=_UNCHECKED)
 _SEES_CHECKPOINTS = bool(_saved_tensor_hooks) and not any(loss.endswith(_UNCHECKED) for loss in lost())
 
 
@@ -126,7 +133,9 @@ def in_backward() -> bool:
 
 
 def saves_may_be_recomputed() -> bool:
-    """Whether this is either pass of a non-reentrant checkpoint, which pairs their saved tensors by position."""
+    """Whether a non-reentrant checkpoint is running or recomputing. It matches both passes' saved tensors by
+    position.
+    """
     if not _saved_tensor_hooks:
         return True
     hooks = _saved_tensor_hooks(True)
@@ -134,7 +143,7 @@ def saves_may_be_recomputed() -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """Whether this may be either pass of either kind of checkpoint."""
+    """Whether a checkpoint, reentrant or not, may be running or recomputing."""
     return _SEES_CHECKPOINTS and (
         _graph_task() != -1
         or _saved_tensor_hooks(True) is not None
@@ -149,7 +158,8 @@ TRACED_TENSORS = (
     _find("torch._subclasses.functional_tensor:FunctionalTensor", type(None)),
 )
 is_view = _tensor_query("torch:Tensor._is_view", lambda tensor: True)
-is_zero_tensor = _tensor_query("torch:Tensor._is_zerotensor", lambda tensor: False)  # then refused for its storage
+# If this is lost, the storage check still refuses such a tensor.
+is_zero_tensor = _tensor_query("torch:Tensor._is_zerotensor", lambda tensor: False)
 assert_on_device = _find("torch:_assert_async")
 standard_gamma = _find("torch:_standard_gamma", lambda shape: torch.distributions.Gamma(shape, 1).sample())
 FOREACH = {name: _find(f"torch:_foreach_{name}") for name in ("norm", "sign", "mul_", "add_")}
@@ -190,8 +200,9 @@ def _traits(*tensors: Tensor) -> list[Any]:
 
 
 def alike(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tests in one call for tensors of these dtypes, devices, shapes, strides, needs of a gradient and dispatch keys,
-    which tell sparse, batched and lazily negated tensors apart."""
+    """Returns a fast test of whether other tensors match these in dtype, device, shape, strides, `requires_grad` and
+    dispatch keys. The keys tell sparse, batched and lazily negated tensors apart.
+    """
     if _TensorGuards and len(set(map(id, tensors))) == len(tensors):  # Dynamo's test refuses a tensor that repeats
         return _dynamo_guard(_TensorGuards, tensors)
     expected = _traits(*tensors)
@@ -241,7 +252,7 @@ COMPILED_CHILD = "_orig_mod"  # the name under which the wrapper from `torch.com
 
 
 def remove_forward_hooks(layer: Module, chosen: Callable[[Any], bool]) -> None:
-    """Hooks and pre-hooks. A copied or unpickled layer has no handles for them."""
+    """Removes the forward hooks and pre-hooks that `chosen` picks. A copied or unpickled layer has no hook handles."""
     for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
         for key in [key for key, hook in hooks.items() if chosen(hook)]:
             del hooks[key]
@@ -258,12 +269,12 @@ def set_parameter_table(layer: Module, table: dict[str, Any]) -> None:
 
 
 def replica_parameters(layer: Module) -> dict[str, Tensor] | None:
-    """If the layer is a replica of DataParallel's, the plain tensors that stand for its parameters."""
+    """For a DataParallel replica, the plain tensors that replace its parameters. None for any other layer."""
     return getattr(layer, "_former_parameters", {}) if layer.__dict__.get("_is_replica") else None
 
 
 def fsdp_keeps_parameters(layer: Module) -> bool | None:
-    """FullyShardedDataParallel's `use_orig_params`, or None outside one. Without it, weights are plain attributes."""
+    """FullyShardedDataParallel's `use_orig_params`, or None outside FSDP. If False, weights are plain attributes."""
     return layer.__dict__.get("_fsdp_use_orig_params")
 
 
@@ -283,9 +294,10 @@ _set_strategy = _find(
     "importing takes seconds, and small layers are slow",
 )
 outside_graph = _find("torch:_disable_dynamo", torch.compiler.disable, lambda disable: disable(lambda: None))
-pad = _find("torch._C._nn:pad")  # as Dynamo records F.pad
+pad = _find("torch._C._nn:pad")  # what Dynamo records for F.pad
 log_usage = _find("torch._C:_log_api_usage_once")  # torchvision's ops leave it in Dynamo's graphs
-dynamo_context = _query("torch._guards:TracingContext.try_get", torch.compiler.is_compiling)  # while Dynamo works
+# Its result is truthy while Dynamo is compiling.
+dynamo_context = _query("torch._guards:TracingContext.try_get", torch.compiler.is_compiling)
 register_backend = _later("torch._dynamo:register_backend")
 inductor_compile = _later("torch._inductor.compile_fx:compile_fx")
 inductor_mode_options = _later("torch._inductor:list_mode_options")
@@ -294,19 +306,21 @@ NAMES.append(_INDUCTOR_CONFIG)
 
 
 def uncompiled(function: Function) -> Function:
-    """Keep Dynamo from compiling a function that runs eagerly, or anything that it calls. It costs nothing a call.
-    The public way imports Dynamo, and wraps each call."""
+    """Keeps Dynamo from compiling a function that runs eagerly, or anything that it calls. Unlike
+    `torch.compiler.disable`, this neither imports Dynamo nor adds a wrapper to each call.
+    """
     if not _set_strategy:
         return torch.compiler.disable(function)
     _set_strategy(function.__code__, _Strategy(_skip, _skip))
     return function
 
 
-torch_is_watched = uncompiled(torch_is_watched)  # a Sequential asks it from a frame that Dynamo has given up
+# A Sequential calls it from a frame that Dynamo has left to run eagerly.
+torch_is_watched = uncompiled(torch_is_watched)
 
 
 def symbol_value(symbol: Any) -> float:
-    """The number that it stands for in this trace, without a guard on it."""
+    """The value of a symbolic number in this trace, without adding a guard on it."""
     return symbol.node.hint
 
 
@@ -315,9 +329,10 @@ def inductor_captures_cuda_graphs() -> bool:
     return bool(config and config.triton.cudagraphs)
 
 
-# Inductor's layouts. Without these it gives an op the strides of the trace, through copies.
+# Inductor's layouts. If these are lost, Inductor copies an op's inputs into the strides of the trace.
 
-inductor_calls = _later("torch._inductor.lowering:make_fallback")  # takes an op, and what lays out its arguments
+# This takes an op, and a function that lays out the op's arguments.
+inductor_calls = _later("torch._inductor.lowering:make_fallback")
 inductor_orders = _later("torch._inductor.ir:ExternKernel.require_stride_order")
 _V, _FLEXIBLE = "torch._inductor.virtualized:V", "torch._inductor.ir:FlexibleLayout"
 NAMES += [_V, _FLEXIBLE]
@@ -329,7 +344,9 @@ def inductor_is_loaded() -> bool:
 
 
 def inductor_has_channels_last(maps: Any) -> bool:
-    """Whether a value that Inductor is lowering lies so or, if that is still open, whether its convolutions do."""
+    """Whether a value that Inductor is lowering is channels last. If its layout is not yet fixed, the answer is whether
+    Inductor makes this graph's convolutions channels last.
+    """
     strides = maps.maybe_get_stride()
     if strides is None or isinstance(maps.maybe_get_layout(), _find(_FLEXIBLE)):
         return _find(_V).graph.layout_opt
@@ -337,5 +354,5 @@ def inductor_has_channels_last(maps: Any) -> bool:
 
 
 def inductor_keeps_channels_last(nodes: Iterable[torch.fx.Node]) -> None:
-    """What is saved for backward would otherwise go back to the strides of the trace."""
+    """Asks Inductor to keep these nodes channels last, or those saved for backward would get the traced strides."""
     _find(_V).graph.nodes_prefer_channels_last.update(nodes)

@@ -1,7 +1,7 @@
 """Penalties on a layer's output, for sparse codes.
 
-torch tells a layer neither which model it is part of nor when a pass begins, so the layers count calls. A call is open
-until `activity_loss` reads it or a backward pass frees its graph.
+torch tells a layer neither which model it is part of nor when a pass begins, so the layers number their calls with a
+shared clock. A call is open until `activity_loss` reads it or a backward pass frees its graph.
 """
 
 import weakref
@@ -21,9 +21,9 @@ from fastreg.nn import functional as F
 from fastreg.ops.penalty import check_coefficients
 from fastreg.ops.route import captured
 
-KEPT_CALLS = 16  # a layer keeps the graphs of this many; the others last as long as their outputs' graphs
+KEPT_CALLS = 16  # a layer keeps its last calls' graphs alive; older ones last only as long as their outputs' graphs
 
-_clock = 0  # the calls of all layers so far
+_clock = 0  # counts the calls of all layers
 
 
 @dataclass(eq=False)
@@ -41,9 +41,9 @@ class ActivityPenalty(Module):
     _is_impure = True  # for FX, which would remove a call whose result is not used
     __prepare_scriptable__ = refuse_scripting
 
-    _open: dict[int, weakref.ref[_Call]]  # the training calls that have a graph, by their time
+    _open: dict[int, weakref.ref[_Call]]  # the open training calls that have a graph, by their `_clock` time
     _kept: list[_Call]
-    _constant: _Call | None  # the sum of the training calls that have none
+    _constant: _Call | None  # the sum of the training calls that have no graph
     _observed: _Call | None  # the last call, if it was in eval or without gradients
     _closed: list[_Call]
     _closed_at: int
@@ -56,7 +56,7 @@ class ActivityPenalty(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
-            if self.training:  # the traced module keeps this layer, so that training it keeps its penalty
+            if self.training:  # record a call of this layer, so that training the traced module keeps the penalty
                 return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})  # type: ignore[attr-defined, return-value]
         elif not captured():
             return self._record_call(input, F.activity_penalty(input, self.l1, self.l2))
@@ -84,7 +84,7 @@ class ActivityPenalty(Module):
         value.register_hook(spend)
         (output if input.is_leaf else input).register_hook(spend)  # a leaf would collect a hook from every step
         if learning:
-            if self._lost():  # one dead entry is enough to tell
+            if self._lost():  # one dead entry is enough for `_read` to report the loss
                 self._open = dict([next(iter(self._open.items()))])
             self._open[time], self._kept = weakref.ref(call), [*self._kept[1 - KEPT_CALLS :], call]
             output.grad_fn.metadata["activity penalty"] = call  # type: ignore[union-attr, index]
@@ -98,7 +98,7 @@ class ActivityPenalty(Module):
         return bool(self._open) and next(iter(self._open.values()))() is None
 
     def _sum_is_due(self) -> bool:
-        """Whether a read is after the training calls, and not a later look at the model."""
+        """Whether a read should return the sum of the training calls, and not a later evaluation call."""
         return bool(self._open or self._constant) and (self._observed is None or self._learning())
 
     def _close(self, calls: list[_Call]) -> None:
@@ -107,7 +107,7 @@ class ActivityPenalty(Module):
         self._closed.extend(calls)
 
     def _read(self, for_training: bool) -> bool:
-        """Close what counts. Returns whether none of it had been freed."""
+        """Closes the calls that `activity_loss` is to sum. Returns False if any of them had already been freed."""
         calls = [self._observed] if self._observed and not (for_training and self.training) else []
         whole = True
         if self._sum_is_due():
@@ -132,14 +132,14 @@ class ActivityPenalty(Module):
 
 @internals.outside_graph
 def _spend(layer_ref: weakref.ref[ActivityPenalty], call_ref: weakref.ref[_Call], time: int, _: Tensor) -> None:
-    """A gradient hook: once backward frees a call's graph, the call is closed and only its number is kept."""
+    """A gradient hook. Once backward frees a call's graph, it closes the call and keeps only its detached value."""
     layer, call = layer_ref(), call_ref()
     if layer is None or call is None or internals.backward_keeps_graph():
         return
     call.value = call.value.detach()
     if layer._open.pop(time, None):
         layer._close([call])
-    while layer._lost():  # the loop does not read its penalties, so these will not be missed
+    while layer._lost():  # backward ran before any read of these freed calls, so drop them without an error
         del layer._open[next(iter(layer._open))]
 
 

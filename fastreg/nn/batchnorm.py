@@ -19,8 +19,9 @@ class _KernelBatchNorm(StandIn, BatchNormBase):
     _check_input_dim: Any
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` is boolean, of the input's shape without the channels. Where it is False the input counts for
-        nothing, the output is zero and there is no gradient."""
+        """`mask` is boolean, of the input's shape without the channels. Positions where it is False are left out of the
+        statistics, and their output and gradient are zero.
+        """
         self._check_input_dim(input)
         tracing = is_dynamo_compiling()
         step, state = table.batch_norm_now(self, tracing)
@@ -30,7 +31,7 @@ class _KernelBatchNorm(StandIn, BatchNormBase):
         return (chain_op.bound_call(call, inputs) if tracing else memo.find(chain_op.bind, call, inputs)).run(inputs)
 
     def _traced(self, tracer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Torch's class takes no mask, so with one FX records a call of this very layer."""
+        """Torch's class takes no mask, so a call with a mask is recorded by FX as a call of fastreg's layer."""
         given = dict(zip(("input", "mask"), args, strict=False), **kwargs)
         if given.get("mask") is None:
             return super()._traced(tracer, (given["input"],), {})

@@ -1,4 +1,4 @@
-"""What FX sees of fastreg's layers and functions: torch's own, so that the result needs no fastreg."""
+"""Makes FX record torch's layers and functions in place of fastreg's, so that a traced model runs without fastreg."""
 
 import functools
 from collections.abc import Callable
@@ -34,9 +34,10 @@ def captured_as(plain: Callable[..., Tensor]) -> Callable[[Function], Function]:
 
 
 class StandIn(Module, metaclass=StandInType):
-    """A base for layers that FX is to record as calls of their stock class."""
+    """A base for layers that FX is to record as calls of the torch.nn class of the same name."""
 
-    # Not in forward, by when the layer's hooks would have been traced as well as kept.
+    # This cannot be done in `forward`: by then FX has traced the layer's hooks, and the recorded layer would run them a
+    # second time.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         input = args[0] if args else next((value for value in kwargs.values() if isinstance(value, Proxy)), None)
         if isinstance(input, Proxy) and is_stand_in(type(self)):
@@ -48,9 +49,9 @@ class StandIn(Module, metaclass=StandInType):
 
 
 def _stock_twin(layer: Module, tracer: Any) -> Module:
-    """A layer of the stock class with the same attributes, which takes this one's place in the traced module."""
+    """Makes a layer of torch's class with the same attributes, to take this one's place in the traced module."""
     twin: Module = object.__new__(stock_class(type(layer)))
-    twin.__dict__ = layer.__dict__  # shared, as a stock layer is shared by a model and its trace
+    twin.__dict__ = layer.__dict__  # shared, just as a model and its trace share a torch.nn layer
     path = tracer.submodule_paths[twin] = tracer.path_of_module(layer)
     graph: Graph = tracer.graph
     if not hasattr(graph, "_fastreg_twins"):
@@ -61,14 +62,16 @@ def _stock_twin(layer: Module, tracer: Any) -> Module:
 
 
 def _install_twins(find_graph: Callable[[], Any], previous: Any, code: list[str]) -> list[str]:
-    """Runs when a GraphModule has fetched its layers from the model by name, and is about to compile its code."""
+    """Swaps each traced layer for its twin. FX calls this after a GraphModule has fetched its layers from the model,
+    and before it compiles its code.
+    """
     graph = find_graph()
     for path, (layer, twin) in graph._fastreg_twins.items():
         *parents, name = path.split(".")
         parent = graph.owning_module
         for part in parents:
             parent = getattr(parent, part, None)
-            if type(parent) is not Module:  # FX's own containers are bare modules: any other is the model's
+            if type(parent) is not Module:  # FX's containers are bare Modules. Leave the user's own unchanged
                 break
         else:
             if getattr(parent, name, None) is layer:

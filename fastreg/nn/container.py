@@ -11,7 +11,7 @@ class Sequential(torch.nn.Sequential, metaclass=StandInType):
 
     forward = layers.forward
 
-    # Torch's operators always build its own class.
+    # Torch's `+` and `*` return a torch.nn.Sequential even for a subclass.
     def __add__(self, other: torch.nn.Sequential) -> "Sequential":
         return Sequential(*super().__add__(other))
 

@@ -33,7 +33,7 @@ class Dropout(StandIn, torch.nn.Dropout):
     """torch.nn.Dropout, with no stored mask."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(input) is Tensor and self.training and 0 < self.p <= 1:  # the usual call, in the fewest frames
+        if type(input) is Tensor and self.training and 0 < self.p <= 1:  # a fast path for the usual call
             return perturb(input, "dropout", float(self.p), self.inplace)
         return F.dropout(input, self.p, self.training, self.inplace)
 
@@ -104,9 +104,9 @@ class GaussianDropout(_Noise):
 
 
 class _Dropping(_Noise):
-    """A layer whose rate also goes by timm's name."""
+    """A layer whose rate `p` can also be given and set as `drop_prob`, which is timm's name for it."""
 
-    _defaults: Any  # of the options, which older pickles lack
+    _defaults: Any  # the options' defaults, which fill in what an older pickle lacks
 
     def __init__(self, p: float | None, drop_prob: float | None, default: float) -> None:
         super().__init__()
@@ -134,7 +134,8 @@ class _Dropping(_Noise):
 class DropPath(_Dropping):
     """Drops whole samples of a residual branch in training, or with `mode="batch"` all of them or none.
 
-    It takes the arguments of timm's DropPath and of torchvision's StochasticDepth, whose second is the mode.
+    It takes the arguments of timm's DropPath, and those of torchvision's StochasticDepth, whose second argument is the
+    mode.
     """
 
     _defaults = {"scale_by_keep": True, "mode": "row"}
@@ -152,14 +153,14 @@ class DropPath(_Dropping):
             mode = scale_by_keep
         if mode not in ("row", "batch"):
             raise ValueError(f"mode has to be 'row' or 'batch', but got {mode!r}")
-        self.scale_by_keep, self.mode = bool(scale_by_keep), mode  # a mode is truthy
+        self.scale_by_keep, self.mode = bool(scale_by_keep), mode  # True if it was given a mode
 
     def _perturb(self, input: Tensor, training: bool) -> Tensor:
         return drop_samples(input, self.p, training, self.scale_by_keep, self.mode)
 
 
 def drop_samples(input: Tensor, p: float, training: bool, scale_by_keep: bool, mode: str) -> Tensor:
-    """What `DropPath` does, and converted layers of timm and torchvision."""
+    """The forward pass of `DropPath`, and of timm's and torchvision's layers once they are converted."""
     if mode == "batch" and training and p > 0:
         return drop_samples(input.unsqueeze(0), p, training, scale_by_keep, "row").squeeze(0)
     if scale_by_keep or not training or p == 0:

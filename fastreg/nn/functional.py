@@ -300,7 +300,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Attention (Vaswani et al. 2017) whose dropout stores no L x S matrix on a CPU either (Dao et al. 2022)."""
+    """Attention (Vaswani et al. 2017) that stores no L x S matrix, even with dropout on a CPU (Dao et al. 2022)."""
     # Torch's output is contiguous with dropout, and laid out like the query without.
     settings = attention.AttentionSettings(
         dropout_p, scale, is_causal, isinstance(dropout_p, int | float) and dropout_p == 0

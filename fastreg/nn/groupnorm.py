@@ -19,7 +19,7 @@ class GroupNorm(StandIn, torch.nn.GroupNorm):
 class _KernelInstanceNorm(StandIn, InstanceNormBase):
     def forward(self, input: Tensor) -> Tensor:
         batch = table.norm_input(self, input) if isinstance(input, Tensor) else None
-        if batch is None:  # torch has the errors and warnings, and takes a sample without a batch
+        if batch is None:  # torch's forward raises the errors and warnings, and handles an unbatched input
             return InstanceNormBase.forward(self, input)
         y = F.instance_norm(batch, *table.instance_norm_arguments(self))
         # Torch's result is a view. An in-place activation on one gets its gradient in the view's layout, and would

@@ -13,7 +13,7 @@ from fastreg.ops.attention import AttentionSettings, attend
 
 
 def additive(mask: Any, dtype: torch.dtype) -> Any:
-    """A boolean mask, which in these layers is true where attention is barred, as floats. Anything else stays."""
+    """Turns a boolean mask, which is True where attention is barred, into 0 and -inf. Anything else is returned."""
     if isinstance(mask, Tensor) and mask.dtype == torch.bool:
         return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
     return mask
@@ -27,12 +27,12 @@ def _fits(mask: Any, *shapes: tuple[int, ...]) -> bool:
 
 
 def _by_batch(layer: Any, x: Tensor) -> Tensor:
-    """A view as (batch, length, features)."""
+    """A view of x as (batch, length, features)."""
     return x[None] if x.dim() == 2 else x if layer.batch_first else x.transpose(0, 1)
 
 
 def _suits(layer: Any, query: Any, key: Any, value: Any, padding: Any, mask: Any) -> bool:
-    """Torch's forward has the fast path for inference, and the errors for bad input."""
+    """Whether fastreg runs this call. Inference and bad input go to torch's forward, for its fast path and errors."""
     inputs = query, key, value
     if not layer.training or not all(isinstance(x, Tensor) and not x.is_nested for x in inputs):
         return False
@@ -50,7 +50,7 @@ def _suits(layer: Any, query: Any, key: Any, value: Any, padding: Any, mask: Any
 
 
 def _project(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Each as a view of (batch, heads, length, head size)."""
+    """The projected query, key and value, each viewed as (batch, heads, length, head size)."""
     packed, bias = layer.in_proj_weight, layer.in_proj_bias
     if packed is not None and query is key and key is value:
         projected = list(F.linear(query, packed, bias).chunk(3, -1))
@@ -70,7 +70,7 @@ def _attend(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, padding: Any, need_weights: bool, mask: Any, causal: bool
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = _project(layer, query, key, value)
-    causal = causal and padding is None and not need_weights  # it is only a hint about the mask
+    causal = causal and padding is None and not need_weights  # `is_causal` is only a hint that `mask` is causal
     mask = None if causal else additive(mask, query.dtype)
     if mask is not None and mask.dim() == 3:
         mask = mask.unflatten(0, (-1, layer.num_heads))
@@ -87,7 +87,7 @@ def _attend(
     else:
         out, weights = attend(AttentionSettings(layer.dropout, None, causal, True, False), q, k, v, mask), None
 
-    # Torch's result has the length outermost in memory, also with the batch first, and `view` depends on that.
+    # Torch's result has the length axis outermost in memory even with `batch_first`. Callers' `view`s depend on that.
     out = F.linear(out.permute(2, 0, 1, 3).flatten(2).contiguous(), layer.out_proj.weight, layer.out_proj.bias)
     if query.dim() == 3:
         return out.transpose(0, 1) if layer.batch_first else out, weights

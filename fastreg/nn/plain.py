@@ -1,4 +1,4 @@
-"""The functions that torch lacks, as FX records them: no branch reads a tensor."""
+"""Versions in torch's ops of the functions that torch lacks, for FX to trace. None of them branches on a tensor."""
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
 def drop_block2d(input: Tensor, p: float, block_size: int, training: bool = True) -> Tensor:
     if not training or p == 0:
         return input
-    fitting = input[:, :, :block_size].size(2)  # a slice's length is a minimum
+    fitting = input[:, :, :block_size].size(2)  # min(block_size, height), in a form that FX can trace
     return torch_blocks(input, p, input[:, :, :, :fitting].size(3))
 
 

@@ -13,9 +13,9 @@ class ThreadState:
 
 class Sampling:
     def __init__(self) -> None:
-        self.blocks: list[None] = []  # an entry for each open `mc_dropout`. Unlike a count, it needs no lock.
+        self.blocks: list[None] = []  # an entry for each open `mc_dropout`. Unlike a counter, a list needs no lock
         self.switched = False  # whether a function has been switched on
-        self._local = threading.local()  # not a subclass, to which Dynamo's writes would be lost
+        self._local = threading.local()  # not a subclass of it: Dynamo loses writes to those
 
     def of_thread(self) -> ThreadState:
         if not hasattr(self._local, "state"):
@@ -23,7 +23,7 @@ class Sampling:
         return self._local.state
 
     def switches_on(self) -> bool:
-        """Asked by a dropout or noise function whose `training` is false."""
+        """Whether a dropout or noise function should run although its `training` is False."""
         if not (self.blocks and self.of_thread().running):
             return False
         self.switched = True

@@ -11,7 +11,7 @@ from fastreg.torch_internals import dynamo_context
 
 
 def stock_class(kind: type) -> type:
-    """The class of torch's that this one stands in for, or else this one. Subclasses stand in for nothing."""
+    """The torch.nn class that `kind` stands in for, or else `kind` itself, as for a user's subclass of a stand-in."""
     return getattr(kind, "_stands_in_for", None) or kind
 
 
@@ -45,7 +45,9 @@ class StandInType(abc.ABCMeta):  # so that a user's subclass can also be an ABC
         return issubclass(subclass, stock) or type.__subclasscheck__(cls, subclass)
 
     def __eq__(cls, other: Any) -> bool:
-        """`type(layer) == nn.BatchNorm2d` means to find either class. False would skip the layer without a word."""
+        """Raises if a stand-in is compared with torch's class. Code such as `type(layer) == nn.BatchNorm2d` means to
+        find either class, and answering False would silently skip the layer.
+        """
         is_ambiguous = other is not None and other is cls._stands_in_for
         # Dynamo itself compares the two, when it looks for `super()` among a class's bases.
         if is_ambiguous and (torch.compiler.is_dynamo_compiling() or not dynamo_context()):

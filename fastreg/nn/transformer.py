@@ -34,7 +34,7 @@ def _adopt(parent: Module, given: list[Any]) -> None:
 
 
 def _adopting(stock: Any) -> Any:
-    """The constructor of a stand-in for this class."""
+    """Makes an `__init__` that runs that of torch's class `stock`, and then gives the sublayers fastreg's classes."""
 
     @functools.wraps(stock.__init__, assigned=())
     def initialise(self: Module, *args: Any, **kwargs: Any) -> None:
@@ -45,7 +45,9 @@ def _adopting(stock: Any) -> Any:
 
 
 def _fuses(layer: Module, x: Any) -> bool:
-    """Torch's forward has the fast path for inference, and calls the blocks that a subclass or a patch replaces."""
+    """Whether to run the fused forward. Torch's forward runs instead in inference, for its fast path, and wherever a
+    subclass or a patch may have replaced the blocks that it calls.
+    """
     if not (layer.training and stock_class(type(layer)) in _OURS and isinstance(x, Tensor) and not x.is_nested):
         return False
     patched = any(name in layer.__dict__ for name in internals.TRANSFORMER_BLOCKS)
@@ -53,9 +55,9 @@ def _fuses(layer: Module, x: Any) -> bool:
 
 
 def _feed_forward(layer: Any, x: Tensor) -> Tensor:
-    """Without its last dropout. The activation and the first one share a kernel."""
+    """The feed-forward block without its final dropout. The activation and the inner dropout share a kernel."""
     activation = layer.activation
-    if not internals.all_module_calls_are_watched():  # or else a layer that the model lacks would be seen
+    if not internals.all_module_calls_are_watched():  # a global hook would see a layer that the model does not have
         activation = _RELU if activation is torch.nn.functional.relu else activation
         activation = _GELU if activation is torch.nn.functional.gelu else activation
     if isinstance(activation, Module):
@@ -64,7 +66,7 @@ def _feed_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def _add_and_norm(branch: Tensor, x: Tensor, dropout: Any, norm: Any, returns_sum: bool) -> Any:
-    """The norm of `x + dropout(branch)`, in one kernel unless something would miss a call of either layer."""
+    """The norm of `x + dropout(branch)`. It is one kernel, unless a hook or the like has to see either layer's call."""
     plain = acting_class(dropout) is Dropout and acting_class(norm) is LayerNorm and not dropout.inplace
     plain = plain and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
     if plain and not (
@@ -73,7 +75,7 @@ def _add_and_norm(branch: Tensor, x: Tensor, dropout: Any, norm: Any, returns_su
         return F.dropout_add_layer_norm(
             branch, x, norm.weight, norm.bias, dropout.p, dropout.training, norm.eps, returns_sum
         )
-    summed = x + dropout(branch.contiguous())  # the order in which the one kernel draws
+    summed = x + dropout(branch.contiguous())  # contiguous, so that it gets the same mask as in the fused kernel
     return (norm(summed), summed) if returns_sum else norm(summed)
 
 
@@ -91,7 +93,7 @@ def _residual_blocks(
 
 
 def _attending(heads: Module, memory: Tensor | None, mask: Any, padding: Any, causal: bool) -> Branch:
-    """To the memory, or without one to the input itself."""
+    """A branch that attends to `memory` or, if that is None, to its own input."""
 
     def branch(x: Tensor) -> Tensor:
         source = x if memory is None else memory
@@ -115,7 +117,8 @@ class TransformerEncoderLayer(StandIn, torch.nn.TransformerEncoderLayer):
         is_causal: bool = False,
     ) -> Tensor:
         if _fuses(self, src):
-            masks = additive(src_mask, src.dtype), additive(src_key_padding_mask, src.dtype)  # as torch's does
+            # Torch's forward also turns boolean masks into floats first.
+            masks = additive(src_mask, src.dtype), additive(src_key_padding_mask, src.dtype)
             attend = _attending(self.self_attn, None, *masks, is_causal)
             branches: list[Branch] = [attend, functools.partial(_feed_forward, self)]
             return _residual_blocks(
