@@ -53,9 +53,9 @@ class GL:
 
 @dataclass(frozen=True)
 class PQ:
-    """Stop at the end of a strip of epochs once GL's percentage over the training progress exceeds `alpha`.
+    """At the end of each strip of epochs, stop if GL's percentage divided by the training progress exceeds `alpha`.
 
-    Progress is how many thousandths the strip's mean training loss lies above its lowest.
+    Progress is 1000 * (mean / lowest - 1) of the strip's training losses.
     """
 
     alpha: float
@@ -143,7 +143,7 @@ class EarlyStopping:
             raise ValueError("a criterion takes the place of patience and baseline: give one or the other")
         self.patience, self.min_delta, self.mode, self.baseline = patience, abs(min_delta), mode, baseline
         self.start_from_epoch, self.criterion = start_from_epoch, criterion
-        self.epoch = 0  # how many have been reported
+        self.epoch = 0  # how many epochs have been reported
         self.wait = 0
         self.best: float | None = None
         self.best_epoch: int | None = None  # counted from 0
@@ -178,7 +178,7 @@ class EarlyStopping:
 
     @property
     def should_stop(self) -> bool:
-        """The answer for the latest epoch, which may have come from `load_state_dict`."""
+        """What `step` returned for the latest epoch. It is also right after `load_state_dict`."""
         if not self._errors:
             return False
         if self.criterion:
@@ -186,7 +186,7 @@ class EarlyStopping:
         return self.best_epoch != self.epoch - 1 and self.epoch > 1 and self.wait >= self.patience
 
     def keep(self, state: dict[str, Any]) -> None:
-        """Take a `snapshot` as the best epoch's weights, where the model no longer held them at `step`."""
+        """Store a `snapshot` as the best epoch's weights, for when the model no longer holds them at `step`."""
         self._best_state = state
 
     def restore(self, model: Module) -> None:

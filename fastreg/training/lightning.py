@@ -20,13 +20,16 @@ def _is_fitting(trainer: Trainer) -> bool:
 
 
 def _validates(trainer: Trainer) -> bool:
-    """Lightning loads the validation data only when it first needs them, and until then counts no batches."""
+    """Whether the run validates. Lightning counts no validation batches until it has loaded them, which it does
+    late.
+    """
     return trainer.enable_validation and (trainer.val_dataloaders is None or sum(trainer.num_val_batches) > 0)
 
 
 def _order_callbacks(trainer: Trainer) -> None:
-    """Other callbacks may swap the weights, so ours run after them: statistics first, then the copy of the best
-    weights. Checkpoints stay last, where Lightning puts them."""
+    """Moves Recalibrate and then EarlyStopping behind the other callbacks, which may swap the weights. Checkpoints stay
+    last, where Lightning puts them.
+    """
     last = (Recalibrate, EarlyStopping, callbacks.Checkpoint)
     trainer.callbacks = sorted(trainer.callbacks, key=lambda each: [isinstance(each, kind) for kind in reversed(last)])
 
@@ -46,7 +49,9 @@ def _averaged(trainer: Trainer, pl_module: LightningModule) -> Iterator[None]:
 
 
 def _with_training_metrics(trainer: Trainer) -> dict[str, Any]:
-    """The logged metrics after an epoch's last validation. Lightning works out those of the current stage only."""
+    """The logged metrics after an epoch's last validation, including those of training. Lightning computes only the
+    current stage's metrics, so the stage is switched for a moment.
+    """
     trainer.training = True
     try:
         return trainer.callback_metrics
@@ -68,7 +73,8 @@ class EarlyStopping(callbacks.EarlyStopping):
             raise ValueError("the PQ criterion needs train_loss: the name under which the training loss is logged")
         super().__init__(monitor, stopper.min_delta, stopper.patience, mode=stopper.mode, check_finite=False)
         self.train_loss, self.restore_best = train_loss, restore_best
-        self._trained = False  # since the last report. A resumed run may validate the same weights again.
+        # Whether a batch was trained since the last report. A resumed run may validate the same weights again.
+        self._trained = False
         self._scored: dict[str, Any] | None = None  # the weights that validation ran on, until they are reported
         self._waiting: dict[str, float] | None = None  # the metrics of a report that waits for the epoch's end
         self._restored = False
@@ -100,11 +106,12 @@ class EarlyStopping(callbacks.EarlyStopping):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Checkpoints of fastreg 0.2 have only the stopper."""
+        """Also accepts checkpoints of fastreg 0.2, which hold only the stopper's state."""
         self.stopper.load_state_dict(state_dict["stopper"])
         self._trained = state_dict.get("trained", False)
         self._scored, self._waiting = state_dict.get("scored"), state_dict.get("waiting")
-        # A request to stop outlasts a recovery before `min_epochs`, as in an unbroken run, but not a change of rule.
+        # A saved request to stop still holds if the metric recovered before `min_epochs`, as in an uninterrupted run.
+        # It is dropped if the stopping rule has changed.
         stopped = self.stopper.should_stop or state_dict.get("stopped_by") == self._rule()
         self._set_stopped(state_dict.get("stopped_epoch", 0) if stopped else None)
         self._show_progress()
@@ -114,7 +121,7 @@ class EarlyStopping(callbacks.EarlyStopping):
             return
         _order_callbacks(trainer)
         continues = self._module_id == id(pl_module) and trainer.current_epoch > 0
-        if self._module_id is not None and not continues:  # another fold. Any checkpoint is loaded after this.
+        if self._module_id is not None and not continues:  # a new fit, such as another fold. Any checkpoint loads later
             self.load_state_dict(self._unused_state)
         self._module_id, self._restored = id(pl_module), False
         self._set_stopped(None)
@@ -132,7 +139,7 @@ class EarlyStopping(callbacks.EarlyStopping):
         self._before_validation = trainer.callback_metrics.get(self.monitor)
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        # By the time that the metric is known, a weight average has been swapped out again.
+        # Copy the weights now: by the time that the metric is known, WeightAveraging has swapped its average out.
         if _is_fitting(trainer) and self.restore_best and self._trained and self._scored is None:
             self._scored = early_stopping.snapshot(pl_module)
 
@@ -144,7 +151,8 @@ class EarlyStopping(callbacks.EarlyStopping):
         if from_training:
             self._scored = None
         if trainer.is_last_batch and (from_training or self.train_loss):
-            # The module may log more at the epoch's end. A run that resumes from here has lost the rest.
+            # Report at the epoch's end, as the module may log more there. The values so far are saved, because a run
+            # that resumes from here would not have them.
             logged = _with_training_metrics(trainer)
             self._waiting = {name: float(logged[name]) for name in (self.monitor, self.train_loss) if name in logged}
         elif metric is not None and metric is self._before_epoch:
@@ -201,7 +209,7 @@ class EarlyStopping(callbacks.EarlyStopping):
         self.stopping_reason_message = f"Monitored metric {self.monitor} has stopped improving." if stopped else None
 
     def _show_progress(self) -> None:
-        """Loggers read these attributes of Lightning's callback."""
+        """Updates `best_score` and `wait_count`, the attributes of Lightning's callback that loggers read."""
         worst = torch.inf if self.mode == "min" else -torch.inf
         self.best_score = torch.tensor(worst if self.stopper.best is None else self.stopper.best, dtype=torch.float64)
         self.wait_count = self.stopper.wait
@@ -216,7 +224,7 @@ class Recalibrate(callbacks.Callback):
         if isinstance(batches, Iterator):
             raise TypeError("batches is read many times, so it cannot be an iterator: pass a list or a DataLoader")
         self.batches, self.call = batches, call
-        self._modes: dict[str, bool] = {}  # as the module last trained
+        self._modes: dict[str, bool] = {}  # each layer's `training` flag during the last training batch
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _order_callbacks(trainer)
@@ -247,7 +255,7 @@ class Recalibrate(callbacks.Callback):
         hooks: Any = datamodule if is_overridden("on_before_batch_transfer", datamodule) else pl_module
         batches = (hooks.on_before_batch_transfer(trainer.precision_plugin.convert_input(b), 0) for b in self.batches)
         with ExitStack() as undo, trainer.precision_plugin.forward_context():
-            for name, layer in pl_module.named_modules():  # validation has erased the modes that mark frozen layers
+            for name, layer in pl_module.named_modules():  # validation's eval() hides which layers are frozen
                 undo.callback(setattr, layer, "training", layer.training)
                 layer.training = self._modes.get(name, layer.training)
             recalibrate(pl_module, map(trainer.strategy.batch_to_device, batches), self.call)

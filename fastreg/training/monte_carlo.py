@@ -1,7 +1,7 @@
 """Monte Carlo dropout (Gal and Ghahramani 2016): sampling a trained model's predictions with its noise on.
 
-Dropout and attention layers are put in training mode. Other modules keep their mode, which may also switch an auxiliary
-head or skip layers. While they run, a function mode switches on the dropout functions that they call.
+Dropout and attention layers are put in training mode. Other modules keep their mode, because it may also switch on an
+auxiliary head or skip layers. While those run, a function mode switches on the dropout functions that they call.
 """
 
 import inspect
@@ -52,7 +52,7 @@ def is_noise_layer(layer: Module) -> bool:
 
 
 def _hides_its_dropout(layer: Module) -> bool:
-    """Attention layers and a few blocks use a rate of 0 in eval mode, so no function's arguments show their dropout."""
+    """Whether the layer passes a rate of 0 in eval mode, as attention does. Only training mode switches it on."""
     return any(
         _ATTENTION_CLASS.search(kind.__name__) or _LIBRARY_CLASS.match(f"{kind.__module__}.{kind.__name__}")
         for kind in type(layer).__mro__
@@ -66,7 +66,9 @@ def _has_to_train(layer: Module) -> bool:
 
 
 def _has_own_code(layer: Module) -> bool:
-    """Torch's and fastreg's other layers call no dropout function, and hooks would keep them from fusing."""
+    """Whether the layer is from outside torch and fastreg, and so needs hooks. Those libraries' remaining layers call
+    no dropout function, and hooks would keep them from fusing.
+    """
     return not type(layer).__module__.startswith(("torch.", "fastreg."))
 
 
@@ -117,7 +119,7 @@ def _call_method(method: Callable[..., Any], layer: Module, /, *args: Any, **kwa
 
 
 def _watch_methods(model: Module, undo: ExitStack) -> None:
-    """Hooks do not see a call such as `model.predict(x)` or `model.forward(x)`."""
+    """Wraps the model's methods, since hooks do not see a call such as `model.predict(x)` or `model.forward(x)`."""
     for name in dir(type(model)):
         is_method = inspect.isfunction(inspect.getattr_static(model, name))
         if is_method and name not in vars(model) and (name == "forward" or not hasattr(Module, name)):
@@ -152,7 +154,7 @@ def mc_dropout(model: Module) -> Iterator[None]:
             sampling.blocks.append(None)
             undo.callback(sampling.blocks.pop)
             state = sampling.of_thread()
-            undo.callback(setattr, state, "running", state.running)  # Ctrl-C skips the hook that leaves
+            undo.callback(setattr, state, "running", state.running)  # Ctrl-C skips the `_leave` hook
             undo.callback(setattr, state, "has_mode", state.has_mode)
             state.has_mode = True
             undo.enter_context(_DropoutOn())

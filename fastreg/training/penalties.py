@@ -12,7 +12,7 @@ from fastreg.torch_internals import BatchNormBase
 
 
 def is_norm(layer: Module) -> bool:
-    """A norm's scale and shift are never weights, even with several axes."""
+    """Whether this is a norm layer. Its scale and shift never count as weights, even if they have several axes."""
     named = type(layer).__name__.endswith(("LayerNorm", "RMSNorm"))
     return named or hasattr(layer, "normalized_shape") or isinstance(layer, BatchNormBase | torch.nn.GroupNorm)
 
@@ -23,12 +23,15 @@ def is_weight(layer: Module, name: str, parameter: Tensor) -> bool:
         return False
     if parameter.numel() not in parameter.shape or hasattr(layer, "kernel_size") or hasattr(layer, "out_features"):
         return True
-    # One long axis: the matrix of a layer with one output, or else a value per channel, shaped to broadcast.
+    # All axes but one have size 1. That is either the matrix of a layer with one output, or one value per channel that
+    # is shaped to broadcast.
     return parameter.dim() == 2 and "Norm" not in type(layer).__name__
 
 
 def parameter_owners(layer: Module) -> list[tuple[Module, str | None]]:
-    """The layer and its parametrizations, each of those with the name of the tensor that it stands for."""
+    """The modules that hold this layer's parameters: (layer, None), and each parametrization with the name of the
+    tensor that it computes.
+    """
     parametrized = dict(layer.named_children()).get("parametrizations")
     items = parametrized.items() if isinstance(parametrized, torch.nn.ModuleDict) else ()
     return [(layer, None), *((owner, role) for role, parts in items for owner in parts.modules())]
@@ -69,7 +72,7 @@ def penalty(params: Tensor | Iterable[Tensor], l1: float = 0, l2: float = 0) -> 
 
 
 def _may_overlap(tensors: list[Tensor]) -> bool:
-    """Whether the spans of memory of any two meet. Traced tensors and subclasses have no address to tell by."""
+    """Whether any two tensors may share memory. Traced tensors and subclasses have no address, so they may."""
     if torch.compiler.is_compiling():
         return len(tensors) > 1
     spans = []
@@ -94,7 +97,7 @@ def proximal_l1(params: Tensor | Iterable[Tensor], l1: float, lr: float) -> None
     if not _may_overlap(tensors):
         op.shrink(tensors, lr * l1)
         return
-    with torch.no_grad():  # every result comes from the old values, so memory that is written twice still moves once
+    with torch.no_grad():  # compute from copies, so that shared memory is shrunk only once
         results = [tensor.clone() for tensor in tensors]
         for tensor, result in zip(tensors, results, strict=True):
             tensor.copy_(result)  # changes nothing, but raises for a read-only tensor before any weight has moved

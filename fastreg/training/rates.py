@@ -25,7 +25,8 @@ _DROPS_WHOLE_PARTS = re.compile("layer|patch|token|quantizer")  # rates of such 
 _ATTENTION_RATE = re.compile("(attn|attention)_")
 _DROP_PATH_CLASS = re.compile("DropPath|StochasticDepth|ResidualDrop$|LevitResidualLayer")
 _DROP_PATH_SLOT = re.compile(r"(\w+_)?drop_path\d?|stochastic_depth")
-_READS_ITS_CONFIG = re.compile("(Persimmon|Falcon|ProphetNet|Blt|GPTNeo(?!X))")  # at each call, unlike the others
+# These Hugging Face models read their rates from the config at each call.
+_READS_ITS_CONFIG = re.compile("(Persimmon|Falcon|ProphetNet|Blt|GPTNeo(?!X))")
 
 
 class Attribute(NamedTuple):
@@ -34,7 +35,7 @@ class Attribute(NamedTuple):
 
 
 def _numbers(holder: Any) -> list[str]:
-    """The names of the rates that it keeps as numbers."""
+    """The names of the holder's attributes that are dropout rates stored as plain numbers."""
     numbers = (name for name, value in vars(holder).items() if type(value) in (int, float))
     return [name for name in numbers if _RATE.fullmatch(name) and not _DROPS_WHOLE_PARTS.search(name)]
 
@@ -53,11 +54,12 @@ def _own_dropouts(layer: Module) -> Iterator[tuple[str, Attribute]]:
     if _is_drop_path(layer) or (isinstance(layer, torch.nn.RNNBase) and layer.num_layers == 1):
         rates = {}  # an RNN drops only between its layers
     elif type(layer).__module__.startswith("diffusers.") and _is_attention(layer):
-        rates = {}  # it keeps a number that it never applies
+        rates = {}  # diffusers' attention stores a rate that it never applies
     rates |= {name: Attribute(child, "p") for name, child in layer.named_children() if isinstance(child, _DROPOUTS)}
     if not rates:
         return
-    # Around an attention layer, even a layer called attn_dropout acts on the result, and not on the attention weights.
+    # In a module that wraps an attention layer, even a child called attn_dropout acts on the result, and not on the
+    # attention weights.
     innermost = not any(_is_attention(below) for below in layer.modules() if below is not layer)
     on_weights = [name for name in rates if _ATTENTION_RATE.match(name) and (innermost or rates[name].holder is layer)]
     if innermost and _is_attention(layer) and not on_weights:

@@ -1,4 +1,4 @@
-"""Takes running statistics again, as the model will see its inputs in eval mode (Li et al. 2019)."""
+"""Measures the norms' running statistics again, on the inputs that they get in eval mode (Li et al. 2019)."""
 
 import sys
 import warnings
@@ -25,7 +25,7 @@ def tracks_statistics(layer: Any) -> bool:
 
 
 def _learns(layer: Any) -> bool:
-    """Whether a call moves its statistics. InstanceNorm reads a momentum of None as 0."""
+    """Whether a call updates the layer's running statistics. InstanceNorm treats a momentum of None as 0."""
     return layer.training and layer.momentum != 0 and (layer.momentum is not None or isinstance(layer, BatchNormBase))
 
 
@@ -46,7 +46,7 @@ class _Average:
     def __call__(self, layer: Module, args: tuple, kwargs: dict[str, Any], output: Tensor) -> None:
         before, self.latest, kept = self.latest, _copied(layer), _kept(args, kwargs)
         # A batch whose mask keeps fewer than two values leaves the buffers alone, and does not count.
-        if isinstance(layer, SyncBatchNorm):  # each process has a different share, so all batches weigh the same
+        if isinstance(layer, SyncBatchNorm):  # this process sees only part of each batch, so all batches weigh the same
             count = int(kept is None or not torch.equal(before, self.latest))
         else:
             count = output.numel() // self.latest.shape[1] if kept is None else kept * (kept > 1)
@@ -63,11 +63,12 @@ def _copied(layer: Module) -> Tensor:
 
 
 def _learning_layers(model: Module) -> tuple[dict[str, Any], list[str]]:
-    """The norms whose statistics training would move, and a remark on each omission that may be a surprise."""
+    """The norms whose statistics training would update, and warnings about any that are unexpectedly left out."""
     tracking = {name: layer for name, layer in model.named_modules() if tracks_statistics(layer)}
     if not tracking:
         return {}, ["recalibrate changed nothing: the model has no BatchNorm or InstanceNorm with running statistics"]
-    # eval() erases the modes that mark frozen layers, but the model's own train() may put them back.
+    # Frozen layers are recognised by their eval mode, which `model.eval()` hides. A model that freezes them in its own
+    # `train()` shows them again when that is called.
     erased = not model.training and not any(layer.training for layer in tracking.values())
     if erased:
         model.train()
@@ -76,7 +77,7 @@ def _learning_layers(model: Module) -> tuple[dict[str, Any], list[str]]:
         model.eval()
     if not layers:
         return {}, [_left_alone(tracking, "eval mode or a momentum of 0 marks their statistics as frozen")]
-    # Where all have frozen parameters, as with LoRA or a weight average, that tells nothing about their statistics.
+    # Frozen parameters hint at frozen statistics, unless every norm has them, as with LoRA or a weight average.
     frozen = [name for name, layer in layers.items() if layer.affine and not layer.weight.requires_grad]
     if erased and 0 < len(frozen) < len(layers):
         reason = "their parameters are frozen. If their statistics are not, call model.train() first"

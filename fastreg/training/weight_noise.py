@@ -1,7 +1,8 @@
 """Gaussian noise on weights (Jim, Giles and Horne 1996; Graves 2011).
 
 While a module runs, noisy copies in `__dict__` shadow the weights in and below it, which stay registered as they are.
-Every call draws its own noise, even inside a call that has drawn already: a checkpoint repeats it without its caller.
+Every call draws its own noise, even inside a call that has drawn already, because a checkpoint may repeat the inner
+call without the outer one.
 """
 
 import weakref
@@ -35,9 +36,10 @@ _STD = "_weight_noise_std"  # on each module that `weight_noise` has seen
 _IN_EVAL = "_weight_noise_in_eval"  # true on a layer whose weights are noisy whatever its mode
 _REPLACED = "_weight_noise_covers"  # a stack of (a running module's hooks, the attributes that they replaced)
 _DRAWN_ABOVE = "_weight_noise_drawn_above"  # true on a module whose weights get noise in the call of one above it
-_NEVER_DRAWN = "_weight_noise_never_drawn"  # [True] until a layer's first draw. DataParallel's replicas share the list.
+_NEVER_DRAWN = "_weight_noise_never_drawn"  # [True] until a layer's first draw; DataParallel's replicas share the list
 
-# Their parents use their weights and never call them. The first is the class of MultiheadAttention's `out_proj`.
+# The parents of these layers read their weights without calling them. The first is the class of MultiheadAttention's
+# `out_proj`.
 _NEVER_CALLED = (NonDynamicallyQuantizableLinear, torch.nn.ParameterList, torch.nn.ParameterDict)
 _ADVICE = "noise is drawn when a module is called, so give weight_noise the module that reads it, and call that"
 
@@ -60,12 +62,12 @@ def weight_noise_in_eval(layer: Module) -> Iterator[None]:
 
 
 def _is_flat_shard(module: Module) -> bool:
-    """FullyShardedDataParallel, which gathers weights only after its own hooks have run."""
+    """Whether this is FullyShardedDataParallel, which gathers the weights only after its own hooks have run."""
     return hasattr(type(module), "summon_full_params")
 
 
 def _is_shard(module: Module) -> bool:
-    """Whether the weights below are whole only while this module runs."""
+    """Whether this module shards the weights below it, which are then whole only while it runs."""
     return _is_flat_shard(module) or hasattr(type(module), "unshard")
 
 
@@ -76,7 +78,7 @@ def _only_calls_children(module: Module) -> bool:
 
 
 def _children(module: Module) -> list[Module]:
-    """A layer's parametrizations count as part of it."""
+    """The module's children, without its parametrizations, which count as part of the module itself."""
     return [child for name, child in module.named_children() if name != "parametrizations"]
 
 
@@ -89,7 +91,7 @@ def _layers(module: Module) -> Iterator[Module]:
 
 
 def _parameters(owner: Module) -> dict[str, Tensor]:
-    """Its parameters, without noise. DataParallel and FullyShardedDataParallel turn them into plain attributes."""
+    """The owner's noise-free parameters, even where DataParallel or FSDP has made them plain attributes."""
     if (replicated := replica_parameters(owner)) is not None:
         return replicated
     if fsdp_keeps_parameters(owner) is False:
@@ -139,11 +141,11 @@ class _NoiseHooks:
 
     def shadow(self, module: Module, _: Any) -> None:
         reads = not _only_calls_children(module)
-        unseen = None if _STD in module.__dict__ else self.std  # a pickle may hold the hooks alone
+        unseen = None if _STD in module.__dict__ else self.std  # an unpickled module may have hooks but no _STD
         for layer in _layers(module):
             std = layer.__dict__.get(_STD, unseen)
             for owner, role in parameter_owners(layer):
-                _restore_weights(owner, self if _is_on(layer) else None)  # what a call cut short by Ctrl-C left behind
+                _restore_weights(owner, self if _is_on(layer) else None)  # clears copies left behind by a Ctrl-C
                 if not _is_on(layer) or std == 0 or not (weights := _trainable_weights(layer, owner, role)):
                     continue
                 if std is None:
@@ -164,7 +166,7 @@ class _NoiseHooks:
 
 
 class _Guarded(dict):
-    """A layer's table of parameters, which raises where a weight would be trained without its noise.
+    """A layer's `_parameters` dict, which raises if a weight is about to be trained without its noise.
 
     Noisy copies hide the table during a call, so it sees only the reads that happen outside one. Pickled models refer
     to this class by name.

@@ -5,7 +5,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastreg.torch_internals import COMPILED_CHILD
 
-KEY_PREFIXES = (f"{COMPILED_CHILD}.", "module.")  # what they put ahead of the model's state_dict keys
+KEY_PREFIXES = (f"{COMPILED_CHILD}.", "module.")  # what the wrappers put before the model's state_dict keys
 
 
 def unwrapped(model: Module) -> Module:
