@@ -1,1 +1,1 @@
-"""What acts on a whole model or machine: convert, explain, compare and check."""
+"""What acts on a whole model or machine: convert, explain, compare, tune and check."""

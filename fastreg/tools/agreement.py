@@ -48,7 +48,9 @@ def _masked_norms(model: Module, args: tuple, kwargs: dict[str, Any]) -> list[Mo
 
 
 def _contiguous_gradient(_: Module, args: tuple, output: Tensor) -> Tensor:
-    """Torch's InstanceNorm misreads a channels-last gradient of a single sample. The flat view makes it contiguous."""
+    """A forward hook. Torch's InstanceNorm misreads a channels-last gradient of one sample; this makes it
+    contiguous.
+    """
     return output.flatten().view_as(output)
 
 
@@ -77,7 +79,8 @@ class Step:
             return outputs, []
         if [t.shape for t in self.incoming] != [y.shape for y in tracked]:
             self.incoming = [torch.randn_like(y) for y in tracked]
-        # Given edges in place of tensors, backward keeps BorrowedMasks on, which checkpointed layers need.
+        # Given tensors, `grad` would itself go through BorrowedMasks, and so run with that mode off. Given edges, it
+        # leaves the mode on, which checkpointed layers need when they are recomputed.
         ends, starts = ([get_gradient_edge(t) for t in tensors] for tensors in (tracked, self.leaves))
         return outputs, torch.autograd.grad(ends, starts, self.incoming, allow_unused=True)
 
@@ -96,7 +99,7 @@ class Step:
             return self._results(forward)
 
     def on_torch(self, forward: Forward) -> Results:
-        """Stock's arithmetic, on the masks that `on_fastreg(forward)` draws."""
+        """Runs the step with stock torch's arithmetic, on the masks that `on_fastreg(forward)` draws."""
         masks = contextlib.nullcontext() if forward is self.model else BorrowedMasks()
         with sandbox(self.model), with_torchs_arithmetic(), masks:
             for layer in self.to_stock(self.model).modules():
@@ -111,7 +114,9 @@ class Step:
 
     @contextlib.contextmanager
     def in_float64(self) -> Iterator[None]:
-        """The model gets new tensors: changing a parameter's dtype would cut it off from DistributedDataParallel."""
+        """Inside, the step runs in float64. The model gets new tensors for it, because changing a parameter's dtype
+        would cut it off from DistributedDataParallel.
+        """
 
         @functools.cache  # tied weights stay tied
         def widened(tensor: Tensor) -> Tensor:
@@ -138,8 +143,8 @@ class Step:
 
     @contextlib.contextmanager
     def with_rounding_errors(self, eps: float, seed: int = 0) -> Iterator[None]:
-        """Inside, each weight is off by up to two epsilons."""
-        generator = torch.Generator().manual_seed(seed)  # torch's own has to give the same masks again
+        """Inside, each weight has a random relative error of up to 2 * eps."""
+        generator = torch.Generator().manual_seed(seed)  # leaves torch's global generator to draw the same masks
         with sandbox(self.model), contextlib.ExitStack() as undo:
             undo.callback(torch.clear_autocast_cache)  # it holds copies of the weights
             torch.clear_autocast_cache()
@@ -156,18 +161,18 @@ def _norm(tensors: Tensors) -> float:
 def _distance(found: Tensors, expected: Tensors) -> float:
     if [t.shape for t in found] != [t.shape for t in expected]:
         return math.inf
-    # Equal infinities, as in masked logits, agree and have no size.
+    # Equal infinities, as in masked logits, count as no difference, and are left out of the norm.
     gaps = [torch.where(a == b, 0, a - b) for a, b in zip(found, expected, strict=True)]
     return _norm(gaps) / (_norm([t.nan_to_num(0, 0, 0) for t in expected]) or 1)
 
 
 def distances(found: Results, expected: Results) -> dict[str, float]:
-    """The norm of each difference, over that of the expected tensors."""
+    """The relative error of each kind of result: |found - expected| / |expected|."""
     return {what: _distance(found[what], expected[what]) for what in expected if expected[what]}
 
 
 def _beyond_rounding(distance: dict[str, float], dtype: torch.dtype) -> list[str]:
-    """Those that agree in fewer than half their digits."""
+    """The kinds of result that agree in fewer than half the dtype's digits."""
     return [what for what, value in distance.items() if not value <= torch.finfo(dtype).eps ** 0.5]
 
 
@@ -179,14 +184,15 @@ def _coarsest_dtype(results: Results) -> torch.dtype:
 
 
 class Verdict(NamedTuple):
-    agrees: bool | None  # None where there is no telling
+    agrees: bool | None  # None if the comparison cannot decide
     sentence: str
 
 
 def _is_a_flip(step: Step, forward: Forward, ours: Results, exact: Results, eps: float) -> bool:
-    """Whether our gradients are off because rounding flipped a ReLU or a maximum, which changes some of them wholly.
+    """Whether fastreg's gradients differ only because rounding flipped a ReLU or a maximum.
 
-    Such an error is small, or else comes and goes with the weights' last digits. And float64 does not have it.
+    A flip changes some gradients completely. It is accepted if the error is small, or if it comes and goes when the
+    weights' last digits change, and if fastreg in float64 does not have it.
     """
 
     def moved(seed: int) -> float:
@@ -201,7 +207,7 @@ def _is_a_flip(step: Step, forward: Forward, ours: Results, exact: Results, eps:
 
 
 def _by_float64(step: Step, forward: Forward, ours: Results, stock: Results, differing: list[str]) -> Verdict | None:
-    """Ask float64 which side is closer. None if the model does not compute the same thing in float64."""
+    """Judges by each side's distance from float64. None if the model does not compute the same thing in float64."""
     dtype = _coarsest_dtype(stock)
     if dtype == torch.float64:
         return None
@@ -226,7 +232,7 @@ def _by_float64(step: Step, forward: Forward, ours: Results, stock: Results, dif
 
 
 def _by_sensitivity(step: Step, forward: Forward, ours: Results, stock: Results, differing: list[str]) -> Verdict:
-    """Ask whether the model magnifies a rounding error about as much."""
+    """Judges by whether a rounding error in the weights moves torch's own results about as far."""
     dtype, difference = _coarsest_dtype(stock), distances(ours, stock)
     with step.with_rounding_errors(torch.finfo(dtype).eps):
         moved = distances(step.on_torch(forward), stock)

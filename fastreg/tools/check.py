@@ -1,7 +1,7 @@
-"""`fastreg check`: each kernel on a device, beside float64 on the CPU with the same random numbers.
+"""`fastreg check`: compares each kernel on a device with float64 on the CPU, using the same random numbers.
 
-The list is short because each check compiles a kernel or two. Between them they take every dtype and layout. On a
-GPU, the figures of `speed` follow.
+The list is short because each check compiles a kernel or two. Together they cover every dtype and layout. On a GPU, the
+timings from `speed.py` follow.
 """
 
 import argparse
@@ -32,7 +32,7 @@ CHECKS = {
     for op, entry in CATALOGUE.items()
     for name, fields in entry.checks.items()
 }
-# Relative to the largest expected value. A half type may be off by one truncation.
+# The error allowed, relative to the largest expected value. A half type may be off by one unit in the last place.
 _ROUNDING = {"float64": 1e-11, "float32": 1e-5, "bfloat16": 2**-7, "float16": 2**-10, "uint8": 0}
 _SEED = 1
 
@@ -43,7 +43,7 @@ def limit(case: Case) -> float:
 
 
 def _exact_library(like: Tensor) -> Library:
-    """Stock's layers, and random ones with the numbers that fastreg's draw for this input under _SEED."""
+    """Stock torch's layers, except that the random ones use the numbers that fastreg draws for this input and _SEED."""
     torch.manual_seed(_SEED)
     seed = int(draw_seed(like.device))
 
@@ -79,7 +79,9 @@ def _values(like: Tensor) -> Tensor:
 
 
 def largest_error(case: Case, device: torch.device) -> float:
-    """Over the outputs, gradients and buffers, each relative to its largest value; NaN if one has any. Seeds torch."""
+    """The largest error in any output, gradient or buffer, relative to that tensor's largest value. It is NaN if any of
+    them has a NaN. This reseeds torch.
+    """
     torch.manual_seed(0)
     module = make_module(case, FASTREG, device)
     for name, tensor in module.state_dict().items():

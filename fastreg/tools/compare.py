@@ -25,12 +25,12 @@ from fastreg.torch_internals import tree_leaves
 from fastreg.training.wrappers import unwrapped
 
 _QUIET_SECONDS = 5  # between two lines of progress
-_SLOW_STEP_SECONDS = 1  # such a step needs no warm-up
-_ROUNDS_IF_UNCLEAR = 12  # then the interval leaves out two rounds at each end, such as ones that the machine stalled
+_SLOW_STEP_SECONDS = 1  # a step this slow needs no warm-up
+_ROUNDS_IF_UNCLEAR = 12  # with 12, the interval ignores the two most extreme rounds at each end, such as stalls
 
 
 class _Progress:
-    """Tells stderr what comes next, once the user has had to wait."""
+    """Prints the next activity to stderr, if it is slow or nothing has been printed for a while."""
 
     def __init__(self) -> None:
         self.last = perf_counter()
@@ -82,7 +82,7 @@ def _all_clear(times: dict[str, list[float]]) -> bool:
 def _measure(
     step: Step, forwards: dict[str, Forward], seconds: float, progress: _Progress
 ) -> tuple[dict[str, list[float]], dict[str, int]]:
-    """For torch and each way, a step's seconds in each round, and the bytes that it saves."""
+    """Times torch and each way. Returns a step's seconds in each round, and the bytes that it saves for backward."""
     model = step.model
 
     @functools.lru_cache(maxsize=1)  # so that only the first step of a turn pays for the swap
@@ -99,7 +99,7 @@ def _measure(
     devices = [t.device for t in tree_leaves((step.args, step.kwargs, [*model.parameters()])) if isinstance(t, Tensor)]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     times: dict[str, list[float]] = {name: [] for name in runs}
-    with sandbox(model), torch.autograd.set_multithreading_enabled(False):  # which stock's side needs
+    with sandbox(model), torch.autograd.set_multithreading_enabled(False):  # `in_torch` acts only on this thread
         progress("measuring memory")
         saved = {name: saved_bytes(run) for name, run in runs.items()}
         deadline = perf_counter() + seconds

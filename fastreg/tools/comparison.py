@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fastreg.tools.explanation import wrapped
 from fastreg.tools.timing import Speedup
 
-# Each way's line, from the simplest to the most elaborate.
+# The line of code for each way of running the model, from the simplest to the most elaborate.
 LINES = {
     "convert": "model = fastreg.convert(model)",
     "backend": 'model = torch.compile(fastreg.convert(model), backend="fastreg")',
@@ -15,12 +15,12 @@ LINES = {
 
 @dataclass(frozen=True)
 class Way:
-    """One way to run the model, beside uncompiled torch."""
+    """The measurements of one way to run the model, compared with uncompiled torch."""
 
     seconds: float  # for a step
     saved_bytes: int  # what that step keeps for backward, parameters aside
     speedup: Speedup
-    difference: dict[str, float]  # of "outputs", "gradients" and "buffers": the norm, relative to that of stock's
+    difference: dict[str, float]  # the relative error from stock torch of "outputs", "gradients" and "buffers"
     calls: dict[str, int]  # how many of fastreg's ops a forward pass ran on each backend
     agrees: bool | None  # None if there is no verdict
     verdict: str

@@ -20,7 +20,7 @@ def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def forward_for(module: torch.nn.Module) -> Forward | None:
-    """What `convert` gives this module."""
+    """The forward that `convert` installs on this module, or None if it leaves the module alone."""
     kind = type(module)
     if kind.forward is torch.nn.Sequential.forward:
         return nn.Sequential.forward
@@ -44,7 +44,7 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, and give each layer that stands in for one of torch's that class. In place."""
+    """Undo `convert`, and change each layer from `fastreg.nn` that torch also has to torch's class. In place."""
     for module in modules_of(model):
         ours = type(module)
         if stock_class(ours) is not ours:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from torch.nn import Module
 
-_STEPS_COLUMN = 30  # longer chains push their own row's names along
+_STEPS_COLUMN = 30  # the widest that this column gets. A longer chain shifts only its own row
 
 
 def wrapped(line: str, indent: int = 2) -> str:
-    """Within the terminal's width."""
+    """The line, wrapped to the terminal's width."""
     width = max(shutil.get_terminal_size().columns, indent + 10)
     return textwrap.fill(line, width, subsequent_indent=" " * indent, break_on_hyphens=False)
 
@@ -44,7 +44,7 @@ class Explanation:
     advice: str = ""  # what compiling was found to do, if it was tried
 
     def _table(self) -> list[str]:
-        """A row for all the entries that differ only in their layers."""
+        """The table's lines. Entries that differ only in their layers' names share a row."""
         groups: dict[tuple, list[Entry]] = {}
         for entry in self.entries:
             groups.setdefault(entry[1:], []).append(entry)

@@ -1,6 +1,6 @@
-"""The forwards that `convert` gives layers of timm, torchvision and transformers, none of which is imported for it.
+"""The forwards that `convert` gives layers of timm, torchvision and transformers, without importing those libraries.
 
-Each keeps its layer's arithmetic, dtypes and strides, and leaves to the layer's own class what it has no kernel for.
+Each keeps its layer's arithmetic, dtypes and strides. Where there is no kernel, it calls the layer's own forward.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def _has_fast_norm(layer: Any) -> bool:
 
 
 def _is_dense(x: Any) -> bool:
-    """Norms that are written by hand keep their input's strides, where the kernel's result is contiguous."""
+    """Whether x is a contiguous float tensor. Hand-written norms keep other strides, and the kernel would not."""
     return isinstance(x, Tensor) and x.is_floating_point() and x.is_contiguous()
 
 
@@ -45,7 +45,7 @@ def llama_norm(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def gemma_norm(self: Any, x: Tensor) -> Tensor:
-    """It scales by 1 + weight in float32, and rounds after that."""
+    """Gemma's RMSNorm scales by 1 + weight in float32, and only then rounds to x's dtype."""
     if not _is_dense(x):
         return _own(self, x)
     scale = 1 + self.weight.to(torch.promote_types(x.dtype, torch.float32))
@@ -53,7 +53,7 @@ def gemma_norm(self: Any, x: Tensor) -> Tensor:
 
 
 def t5_norm(self: Any, hidden_states: Tensor) -> Tensor:
-    """The result has the weight's dtype. The input is not narrowed to it, as T5's overflows float16."""
+    """T5's norm returns the weight's dtype. The input is not cast down first, as T5's activations overflow float16."""
     if isinstance(hidden_states, Tensor) and not _is_dense(hidden_states):
         return _own(self, hidden_states)
     weight, wide = self.weight, torch.promote_types(hidden_states.dtype, self.weight.dtype)
@@ -85,7 +85,7 @@ def timm_rms_norm_2d(self: Any, x: Tensor) -> Tensor:
 
 
 def frozen_batch_norm(self: Any, x: Tensor) -> Tensor:
-    """Its result has the wider dtype of the input and the statistics."""
+    """torchvision's FrozenBatchNorm2d, whose result has the wider of the input's and the statistics' dtypes."""
     if not isinstance(x, Tensor) or x.dim() != 4 or not self.eps > 0:
         return _own(self, x)
     wide = torch.promote_types(x.dtype, self.weight.dtype)
@@ -106,7 +106,7 @@ def stochastic_depth(self: Any, input: Tensor) -> Tensor:
 
 
 class Attending(TorchFunctionMode):
-    """Inside, a call of torch's attention function is a call of this one."""
+    """Inside, calls of `F.scaled_dot_product_attention` go to `function`."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class Attending(TorchFunctionMode):
 
 
 def is_timm_attention(layer: Any) -> bool:
-    """Those that can call torch's attention function have a flag for it."""
+    """Whether this is a timm layer that can call torch's attention function. Those have a `fused_attn` flag."""
     in_timm = type(layer).__module__.startswith("timm.")
     return in_timm and "fused_attn" in vars(layer) and isinstance(getattr(layer, "attn_drop", None), torch.nn.Dropout)
 
@@ -150,7 +150,7 @@ _FORWARDS: dict[str, Forward] = {
 
 
 def forward_for(kind: type) -> Forward | None:
-    """By exact class, since a subclass may do anything."""
+    """The forward for exactly this class. A subclass may behave differently, so it gets none."""
     return _FORWARDS.get(f"{kind.__module__}.{kind.__qualname__}")
 
 

@@ -1,7 +1,7 @@
 """The forward that `convert` gives Hugging Face's attention layers.
 
-It runs the layer's own, in which torch's attention function is fastreg's. So the config, the masks and the function in
-transformers' registry are whatever they would have been.
+It runs the layer's own forward, with torch's attention function replaced by fastreg's. So the config, the masks and
+transformers' registry of attention functions stay unchanged.
 """
 
 import sys
@@ -28,17 +28,17 @@ def _attend_like_query(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The output lies as the query does, so merging its heads copies nothing."""
+    """Attention whose output has the query's layout, so that merging its heads copies nothing."""
     return attend(AttentionSettings(dropout_p, scale, is_causal, True, False), query, key, value, attn_mask, enable_gqa)
 
 
 def _registry(layer: Module) -> Any:
-    """The one that the layer's forward can look its function up in."""
+    """The registry of attention functions that the module of the layer's forward has imported, if any."""
     return getattr(sys.modules.get(type(layer).forward.__module__), _REGISTRY, None)
 
 
 def attends(layer: Module) -> bool:
-    """The registry's functions read `is_causal` from the layer that they are given. No other layer has a use for it."""
+    """Whether this is an attention layer that uses the registry. It is recognised by `is_causal` or `scaling`."""
     attributes = vars(layer)
     return "config" in attributes and ("is_causal" in attributes or "scaling" in attributes) and bool(_registry(layer))
 
@@ -50,13 +50,13 @@ def implementation(layer: Any) -> str | None:
 def attention(self: Any, *args: Any, **kwargs: Any) -> Any:
     if implementation(self) != "sdpa":
         return type(self).forward(self, *args, **kwargs)
-    # The library's own function is known to show the output's layout to nobody.
+    # transformers' own function never exposes the output's layout, so the cheapest one can be used.
     hidden = getattr(_registry(self)["sdpa"], "__module__", None) == _LIBRARYS_OWN
     with foreign.Attending(_attend_like_query if hidden else F.scaled_dot_product_attention):
         return type(self).forward(self, *args, **kwargs)
 
 
-# What pickles of formats 2 and 3 call.
+# Pickles of formats 2 and 3 refer to the next two functions by name.
 
 
 def _ConfigView(config: Any) -> Any:  # noqa: N802

@@ -47,7 +47,7 @@ def _as_chain(norm: Any, **steps: Any) -> tuple[Chain, NormState]:
 
 
 class FusedNormAddRelu(NormAddRelu):
-    """The chain that the compile backend makes of it."""
+    """NormAddRelu as the one chain that the compile backend makes of it."""
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         chain, state = _as_chain(self.norm, residual=True, post="relu")
@@ -57,7 +57,7 @@ class FusedNormAddRelu(NormAddRelu):
 
 
 class MaskedNormRelu(Module):
-    """By weighted sums, which a compiler can fuse. Padding has to be finite."""
+    """Masked BatchNorm and ReLU in stock torch, by weighted sums that a compiler can fuse. Padding has to be finite."""
 
     mask: Tensor
 
@@ -83,7 +83,7 @@ class MaskedNormRelu(Module):
 
 
 class GatheredNormRelu(MaskedNormRelu):
-    """By torch's BatchNorm of the kept positions."""
+    """Masked BatchNorm and ReLU in stock torch, by gathering the kept positions for torch's BatchNorm."""
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.movedim(1, -1)
@@ -125,7 +125,7 @@ class Attention(Module):
 
 
 def attention_with(factors: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attention whose weights are multiplied by these factors, of which each row may have some to spare."""
+    """Attention whose weights are multiplied by `factors`. Their columns beyond the number of keys are ignored."""
     weights = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1)
     return (weights * factors[..., : key.shape[-2]]) @ value
 

@@ -28,7 +28,8 @@ class BorrowedMasks(TorchFunctionMode):
 
 
 def borrowed_noise(layer: Callable[[Tensor], Tensor], like: Tensor, seed: int) -> Callable[[Tensor], Tensor]:
-    """What a random layer does under this seed to an input laid out as `like`, as a plain function. Seeds torch.
+    """A plain function that applies the noise that `layer` draws under `seed` for an input laid out as `like`. This
+    reseeds torch.
 
     Dropout and noise map each element x to x * factor + term, so the results for zeros and for ones give both.
     """

@@ -41,7 +41,7 @@ def sandbox(model: Module) -> Iterator[None]:
     """Inside, the model runs uncompiled. Afterwards its tensors, attributes, hooks and classes, and the random
     states, are as they were.
 
-    A deep copy would not do: some models have none, and closures in a copy still refer to the original.
+    A deep copy would not do: some models cannot be copied, and closures in a copy still refer to the original.
     """
     modules = [(module, type(module), vars(module).copy()) for module in modules_of(model)]
     tensors = [*model.parameters(), *model.buffers()]
@@ -49,7 +49,7 @@ def sandbox(model: Module) -> Iterator[None]:
         raise ValueError("the model has lazy layers, which running it would initialise: call it once first")
     values = [tensor.data for tensor in tensors]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    generator_copy = functools.cache(copy.deepcopy)  # layers may share one
+    generator_copy = functools.cache(copy.deepcopy)  # layers that share a generator share its copy
     try:
         for tensor, value in zip(tensors, values, strict=True):
             tensor.data = value.clone()
@@ -57,7 +57,7 @@ def sandbox(model: Module) -> Iterator[None]:
             state = vars(module)
             state.update({k: copy.copy(v) for k, v in attributes.items() if type(v) in (dict, OrderedDict, list)})
             state.update({k: generator_copy(v) for k, v in attributes.items() if type(v) in _GENERATORS})
-            set_parameter_table(module, copy.copy(parameter_table(module)))  # weight noise gives it another class
+            set_parameter_table(module, copy.copy(parameter_table(module)))  # under weight noise it is a dict subclass
             forget_compiled_call(module)
             if _is_compile_wrapper(module):
                 state["forward"] = unwrapped(module).__call__
@@ -73,13 +73,15 @@ def sandbox(model: Module) -> Iterator[None]:
 
 
 def call_on_copies(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Call it on copies of the tensors, since a model may overwrite its inputs."""
+    """Calls the function on copies of the tensors, since a model may overwrite its inputs."""
     args, kwargs = tree_map_only(Tensor, lambda t: t if t.requires_grad and t.is_leaf else t.clone(), (args, kwargs))
     return function(*args, **kwargs)
 
 
 def compile_apart(model: Module, backend: Callable[..., Any] | str) -> Callable[..., Any]:
-    """Compile under a new code object. Dynamo limits the compilations of each, and the model's own stay unused."""
+    """Compiles the model behind a new code object. Dynamo limits the recompilations of each code object, and this way
+    the model's own allowance is not used up.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)

@@ -23,7 +23,7 @@ def has_rate(layer: Module) -> bool:
 
 
 class _Taint(TorchFunctionMode):
-    """Follows noise from tensor to tensor."""
+    """Marks every tensor that is computed from the output of dropout or noise, with the name of that source."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class _Taint(TorchFunctionMode):
 
 
 def noise_before_norms(model: Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, str]:
-    """For the first norm with running statistics on each path from noise, its kind and name, and the source's."""
+    """Maps the first norm with running statistics on each path from noise to the name of the noise's source."""
     taint, found = _Taint(), {}
 
     def after_noise(name: str, layer: Module, _: tuple, output: Any) -> Any:
@@ -58,7 +58,7 @@ def noise_before_norms(model: Module, args: tuple, kwargs: dict[str, Any]) -> di
             found[f"{'BatchNorm' if isinstance(layer, BatchNormBase) else 'InstanceNorm'} {name}"] = source
 
     def after_norm(layer: Module, _: tuple, output: Tensor) -> None:
-        if next(layer.children(), None) is None:  # or else one of them may be a source
+        if next(layer.children(), None) is None:  # a norm with children may contain a noise layer itself
             taint.sources.pop(output, None)
 
     with sandbox(model), in_torch():

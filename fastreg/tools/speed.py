@@ -1,4 +1,4 @@
-"""The figures that end `fastreg check`: how near each family of kernels comes to a copy, and where it beats torch."""
+"""The timings that end `fastreg check`: each kernel family's speed relative to a copy, and where it beats torch."""
 
 import itertools
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _SECONDS = 0.1  # for each size
 
 
 def _step_seconds(case: Case, device: torch.device) -> dict[str, float]:
-    """For fastreg, for a copy of the input and, unless the case is an augmentation, for stock torch."""
+    """A step's seconds for fastreg, for a copy of the input and, except for an augmentation, for stock torch."""
     inputs = make_inputs(case, device)
     ours, source = Trial(case, make_module(case, FASTREG, device), inputs), inputs[0].detach()
     target = source.clone()
@@ -40,7 +40,7 @@ def _megabytes(size: int) -> str:
 
 
 def _comparison(seconds: Mapping[int, Mapping[str, float]]) -> str:
-    """A win counts only if every larger size wins too."""
+    """Describes the speed-up at the largest size, and the size from which fastreg wins at every larger one."""
     gains = {size: seconds[size]["torch"] / seconds[size]["fastreg"] for size in sorted(seconds, reverse=True)}
     wins = list(itertools.takewhile(lambda size: gains[size] > 1, gains))
     verdict = f"faster from {_megabytes(wins[-1])}" if wins else "not faster"
@@ -57,7 +57,7 @@ def figures(sample: Case, device: torch.device) -> str:
     cases = (sample._replace(shape=(batch, *sample.shape[1:])) for batch in batches)
     seconds = {case.nbytes: _step_seconds(case, device) for case in cases}
     size = max(seconds)
-    copies = sample.entry.moved / 2 if sample.tracked else 1  # a copy moves its input twice, and so does a warp
+    copies = sample.entry.moved / 2 if sample.tracked else 1  # a copy reads and writes once, and so does a warp
     share = copies * seconds[size]["copy"] / seconds[size]["fastreg"]
     found = f"at {_megabytes(size)}: {share:.0%} of a copy's {2 * size / seconds[size]['copy'] / 1e9:.0f} GB/s"
     return f"{found}, {_comparison(seconds)}" if sample.tracked else found

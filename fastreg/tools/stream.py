@@ -53,8 +53,8 @@ class Noise(NamedTuple):
         return torch.where(spread(kept(seed, shape.numel(), threshold)), x * scale + kept_shift, dropped_shift)
 
     def moments(self, amount: float, block: int | None = None) -> tuple[float, float]:
-        """The mean and the standard deviation of what the layer makes of ones."""
-        p = 1 - math.exp(-amount) if block else amount  # squares overlap
+        """The mean and the standard deviation of the layer's output for an input of ones."""
+        p = 1 - math.exp(-amount) if block else amount  # squares overlap, so they cover less than `amount`
         scale, _, kept_shift, dropped_shift = terms(self.kind, p)
         if self.kind in GAUSSIAN:
             return 1, scale

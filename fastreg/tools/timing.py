@@ -15,11 +15,11 @@ from fastreg.torch_internals import is_view_of_parameter
 Run = Callable[[], Any]
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the wait for a GPU
-_TURN_SECONDS, _TURN_SAMPLES = 2e-2, 5  # a turn lasts for both of these,
-_TURN_LIMIT = 0.2  # or else for this many seconds
+_TURN_SECONDS, _TURN_SAMPLES = 2e-2, 5  # a turn ends once it has this many seconds and samples
+_TURN_LIMIT = 0.2  # or after this many seconds in any case
 _FEWEST_ROUNDS = 3
-ROUNDS_FOR_INTERVAL = 6  # the least and the greatest of six enclose the median with probability 97%
-_TIE = 1.02  # where tensors happen to lie in memory can make this much difference for a whole run
+ROUNDS_FOR_INTERVAL = 6  # the range of six samples contains the true median with probability 97%
+_TIE = 1.02  # the placement of tensors in memory alone can change a whole run's time by this factor
 
 
 def finish(device: torch.device) -> None:
@@ -38,7 +38,8 @@ def _sample(run: Run, calls: int, device: torch.device) -> float:
 
 
 def _turn(run: Run, device: torch.device, limit: float, slow: float) -> list[float]:
-    # A warm-up: the last turn has emptied the caches, and a virtual machine may have taken back the free pages.
+    # The first call is a warm-up: the previous turn has evicted the caches, and a virtual machine may have taken back
+    # the free pages.
     if (first := _sample(run, 1, device)) >= slow:
         return [first]
     samples: list[float] = []
@@ -53,7 +54,9 @@ def _turn(run: Run, device: torch.device, limit: float, slow: float) -> list[flo
 def rounds(
     runs: Mapping[str, Run], device: torch.device, seconds: float, fewest: int, slow: float = math.inf
 ) -> Iterator[dict[str, list[float]]]:
-    """Each run's seconds per call in one turn, round after round. A call of `slow` seconds is a turn by itself."""
+    """Yields, for each round, every run's samples of seconds per call. A call that takes `slow` seconds or more is
+    sampled once, without a warm-up.
+    """
     order, deadline = list(runs), perf_counter() + seconds
     for done in itertools.count():
         if done >= fewest and perf_counter() >= deadline:

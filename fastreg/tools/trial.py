@@ -91,7 +91,9 @@ class Trial:
         return {what: [_part(tensor.detach(), channels) for tensor in tensors] for what, tensors in found.items()}
 
     def exact(self, nn: Library, device: torch.device | str, channels: slice = ALL) -> dict[str, list[Tensor]]:
-        """What the next step has to give for these channels: that of `nn`'s layers in float64, from the same state."""
+        """The expected results of the next step for these channels, from `nn`'s layers in float64 and the same
+        state.
+        """
 
         def widened(tensor: Tensor) -> Tensor:
             dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype

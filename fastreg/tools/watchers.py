@@ -59,7 +59,7 @@ def _norm_name(chain: Chain) -> str:
 
 
 def steps_of(settings: Any) -> tuple[str, ...]:
-    """The names of an op's steps, or none if it is no part of a model."""
+    """The names of the steps in an op's settings, or () for an op that `explain` does not list."""
     steps: tuple[Any, ...] = ()
     if isinstance(settings, chain_op.Settings):
         return steps_of(settings.chain)
@@ -82,7 +82,7 @@ def steps_of(settings: Any) -> tuple[str, ...]:
 
 
 class Watch(Watcher):
-    """Tells `see` of each op that runs, but not of those that it calls in turn."""
+    """Calls `see` for each op that runs, but not for ops that run inside another op."""
 
     def __init__(self, see: Callable[[Seen], None]) -> None:
         self.see, self.in_op = see, False

@@ -43,7 +43,9 @@ def _left_out(loop: Loop) -> dict[str, str]:
 
 
 def _problem(loop: Loop, seed: int) -> tuple:
-    """What trials have to share to be compared. The first loss tells loss functions and pretrained weights apart."""
+    """Identifies the problem: only trials with the same value may be compared. The untrained model's loss tells
+    different loss functions and pretrained weights apart.
+    """
     layers = [type(layer).__name__ for layer in loop.example.modules()]
     shapes = [(tuple(parameter.shape), parameter.requires_grad) for parameter in loop.example.parameters()]
     return layers, shapes, loop.data.digest(), f"{loop.first_loss:.3g}", seed
@@ -60,7 +62,7 @@ def tune(
     seed: int = 0,
     storage: str | os.PathLike | None = None,
 ) -> Tuning:
-    """Search the regularizers that fit, then train the winner on fresh seeds beside early stopping alone.
+    """Search the regularizers that fit, then compare the winner with early stopping alone on fresh seeds.
 
     `make_model()` builds a new model on the device to train on. `train` and `validation` are pairs of tensors (inputs,
     targets), or DataLoaders of such pairs. With `storage`, a file's path or a database's URL, a killed search resumes,

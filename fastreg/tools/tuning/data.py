@@ -17,7 +17,7 @@ def _is_pair(value: Any) -> bool:
 
 
 def _checked(name: str, source: Source) -> Iterator[Pair]:
-    """Its batches. A pair of tensors is one."""
+    """Yields the source's batches, checking each. A pair of tensors counts as one batch."""
     expected = f"{name} has to be a pair of tensors (inputs, targets), or a DataLoader of such pairs"
     if isinstance(source, Iterator):
         raise TypeError(f"{expected}: an iterator would be used up after one epoch")
@@ -39,7 +39,7 @@ def _checked(name: str, source: Source) -> Iterator[Pair]:
 
 
 def _shuffled(pair: Pair, size: int, order: torch.Generator) -> Iterator[Pair]:
-    """The remainder is spread over the batches, since BatchNorm cannot train on a lone example."""
+    """Shuffled batches of nearly equal size. A remainder could be one example, on which BatchNorm cannot train."""
     inputs, targets = pair
     for rows in torch.randperm(len(inputs), generator=order).tensor_split(math.ceil(len(inputs) / size)):
         yield inputs[rows], targets[rows]
@@ -75,7 +75,7 @@ class Data:
         return float(deviations[deviations > 0].median().nan_to_num(1))
 
     def digest(self) -> str:
-        """Of what is the same at every pass. A training loader may shuffle and augment, so only its size counts."""
+        """A hash of the data. A training loader may shuffle and augment, so only its size is hashed."""
         digest = hashlib.sha256(repr((self.count, self.steps)).encode())
         for pair in [*self.validation, *[self.train] * _is_pair(self.train)]:
             for tensor in pair:

@@ -48,18 +48,19 @@ def _augmentation(strength: float) -> dict[str, Any]:
 
 
 def _example_losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
-    """What each row adds to the loss, by the jackknife. For a plain mean that is the row's own loss, and unlike a call
-    on one row it keeps class weights, and works for a loss such as Dice's."""
+    """Each example's contribution to the loss, by the jackknife. For a plain mean that is the example's own loss.
+    Unlike calling the loss on one example, it respects class weights, and works for a loss such as Dice's.
+    """
     whole, count = loss(outputs, targets).double(), len(targets)
     if count == 1:
         return whole[None]
     others = ~torch.eye(count, dtype=torch.bool, device=targets.device)
     without = torch.stack([loss(outputs[rows], targets[rows]) for rows in others]).double()
-    return whole + (count - 1) * (whole - without).nan_to_num(0, 0, 0)  # the others' targets may all be ignored
+    return whole + (count - 1) * (whole - without).nan_to_num(0, 0, 0)  # NaN if all other targets are ignored
 
 
 class Loop:
-    """AdamW with a cosine schedule and early stopping. `lines` says in code what `train` does."""
+    """AdamW with a cosine schedule and early stopping. `lines` returns source code that does what `train` does."""
 
     def __init__(self, make_model: Callable[[], Module], data: Data, loss: Loss, epochs: int) -> None:
         self.make_model, self.data, self.loss, self.epochs = make_model, data, loss, epochs
@@ -121,7 +122,7 @@ class Loop:
         return torch.cat(losses).cpu()
 
     def _rates(self, choice: Choice) -> dict[str, float]:
-        """Those that the model was built with never stay: early stopping alone has none."""
+        """The arguments for `set_rates`. A rate that the choice lacks becomes 0, whatever the model was built with."""
         return {kind: choice.get(kind.removeprefix("attention_"), 0.0) for kind in sorted(self.kinds)}
 
     def _batch_loss(self, model: Module, choice: Choice) -> Callable[[Tensor, Tensor], Tensor]:
@@ -144,9 +145,10 @@ class Loop:
 
     def train(self, choice: Choice, seed: int, watch: Watch = lambda score: None) -> Run:
         torch.manual_seed(seed)
-        order = torch.Generator().manual_seed(seed)  # apart from the noise, so that a seed's runs share their batches
+        # The order has its own generator, so that runs with one seed get the same batches whatever their noise.
+        order = torch.Generator().manual_seed(seed)
         model = weight_noise(set_rates(self._build(), **self._rates(choice)), choice.get("weight_noise", 0))
-        if torch.initial_seed() != seed:  # make_model has set its own, which would give every run the same noise
+        if torch.initial_seed() != seed:  # make_model has reseeded torch, which would give every run the same noise
             torch.manual_seed(seed)
         batch_loss, decayed = self._batch_loss(model, choice), dict.fromkeys(weights(model))
         others = [parameter for parameter in model.parameters() if parameter not in decayed]

@@ -35,9 +35,9 @@ class Tuning:
     space: Space
     winner: Choice  # the best trial's settings
     plain_losses: list[float]  # the validation loss of early stopping alone, on each fresh seed
-    tuned_losses: list[float]  # and the best trial's
+    tuned_losses: list[float]  # the same for the best trial's settings
     gain: Estimate
-    effects: dict[str, Estimate]  # how much the loss rises without each regularizer; measured only if they help
+    effects: dict[str, Estimate]  # the rise in loss without each regularizer; empty unless `helps`
     trials: list[Trial]
     usage: str
 

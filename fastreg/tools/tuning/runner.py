@@ -38,8 +38,8 @@ def random_label_losses(logits: Tensor) -> Tensor:
 def hedged_loss(loss: float, random_labels: list[Tensor]) -> float:
     """A classifier's validation loss, had there been one more example, with a random label.
 
-    A small validation set may happen to hold no mistake, and then favours the most overconfident model. Laplace's rule
-    of succession expects one all the same. On a large set this changes nothing.
+    A small validation set may happen to hold no mistake, and then favours the most overconfident model. Adding one
+    example, as in Laplace's rule of succession, corrects that. On a large set the effect vanishes.
     """
     losses = torch.cat(random_labels)
     return loss + (float(losses.mean()) - loss) / (len(losses) + 1)

@@ -19,7 +19,7 @@ _SEARCH, _SAMPLER, _FRESH = range(3)
 
 
 class AllDiverged(RuntimeError):
-    """There is nothing to compare with."""
+    """Every run diverged, so there is no result to report."""
 
 
 def import_optuna() -> ModuleType:
@@ -35,7 +35,7 @@ def derived_seed(seed: int, *purpose: int) -> int:
 
 
 def open_study(storage: Any, problem: object, epochs: int) -> Any:
-    """The study is named after the problem, so trials on other data or another model never mix with these."""
+    """Opens or creates the study. Its name is a hash of the problem, so trials of different problems never mix."""
     optuna = import_optuna()
     if isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage):
         journal = optuna.storages.journal.JournalFileBackend(os.path.expanduser(storage))
@@ -84,7 +84,7 @@ def _try_one(study: Any, runner: Runner, space: Space, seed: int) -> None:
 
 
 def _search(study: Any, runner: Runner, space: Space, trials: int, seed: int) -> list[Trial]:
-    """A trial whose process was killed stays unfinished, and does not count."""
+    """Runs trials until `trials` of them have finished. One whose process was killed does not count."""
     state = import_optuna().trial.TrialState
 
     def finished() -> list[Any]:
@@ -109,7 +109,7 @@ def _retrain(runner: Runner, variants: dict[str, Choice], seeds: list[int]) -> I
 
 
 def _effects(runner: Runner, space: Space, winner: Choice, tuned: list[Run], seeds: list[int]) -> dict[str, Estimate]:
-    """What each of the winner's regularizers gains, beside the others."""
+    """How much the loss rises when each of the winner's regularizers is removed, and the others stay."""
     used = [name for name in space.ranges if winner[name] != space.plain[name]]
     without: dict[str, list[Run]] = {name: [] for name in used}
     for name, run in runner.repeat("what mattered", {name: winner | {name: space.plain[name]} for name in used}, seeds):
@@ -118,7 +118,7 @@ def _effects(runner: Runner, space: Space, winner: Choice, tuned: list[Run], see
 
 
 def search(study: Any, runner: Runner, space: Space, trials: int, seed: int, usage: Callable[[Choice], str]) -> Tuning:
-    """`usage` tells how to train with some settings."""
+    """Searches, and retrains the winner on fresh seeds. `usage` turns settings into instructions for the report."""
     tried = _search(study, runner, space, trials, seed)
     winner = min((trial for trial in tried if not trial.pruned), key=lambda trial: trial.score).settings
     seeds = [derived_seed(seed, _FRESH, number) for number in range(verdict.SEEDS)]

@@ -64,7 +64,9 @@ class Space(NamedTuple):
         return [{name: start.get(name, OFF / 2) for name in self.ranges} | {"lr": 0.7} for start in fitting]
 
     def choice(self, strengths: dict[str, float]) -> Choice:
-        """Settings rise geometrically with strength. They are rounded, so that what is printed was trained."""
+        """The settings for these strengths, interpolated geometrically. They are rounded here, so that the printed
+        values are exactly those that were trained.
+        """
         choice = dict(self.plain)
         if strengths["lr"] > 0 and self.faster > 1:
             choice["lr"] = rounded(choice["lr"] * self.faster ** strengths["lr"])

@@ -9,7 +9,7 @@ import torch
 
 from fastreg.tools.tuning.runner import Run
 
-FALSE_ALARMS = 0.05  # the share of gains in pure noise that may pass for real
+FALSE_ALARMS = 0.05  # the accepted probability of reporting a gain that is only noise
 SEEDS, FEWER_SEEDS = 5, 3
 _STUDENT = {SEEDS: 2.132, FEWER_SEEDS: 2.920}  # the 95th percentile of Student's t for the mean of that many
 
@@ -28,17 +28,19 @@ class Estimate(NamedTuple):
 
 
 def mean_loss(losses: Sequence[float]) -> Estimate:
-    """With its standard error."""
+    """The mean of the losses, with its standard error."""
     values = torch.tensor(losses, dtype=torch.float64)
     return Estimate(float(values.mean()), float(values.std()) / math.sqrt(len(values)))
 
 
 def _luck_of_examples(gains: torch.Tensor, chance: float) -> float:
-    """How far the mean of these [seeds, examples] gains falls, with that chance, if the examples are drawn anew."""
+    """The margin for the choice of validation examples. With new examples, the mean of these [seeds, examples] gains
+    would fall by more than this with probability `chance`.
+    """
     seeds, count = gains.shape
     centred = gains.double() - gains.double().mean(1, keepdim=True)
     by_example = centred.mean(0)
-    variance = float(by_example.var() - centred.var(0).mean() / seeds)  # less the seeds' part, which has its own margin
+    variance = float(by_example.var() - centred.var(0).mean() / seeds)  # the seeds' share has its own margin
     if variance <= 0:
         return 0.0
     # A gain often comes from a few examples, so the mean is skewed. This is Cornish and Fisher's quantile for that.
@@ -50,9 +52,9 @@ def _luck_of_examples(gains: torch.Tensor, chance: float) -> float:
 def gain(before: Sequence[Run], after: Sequence[Run], candidates: int = 1) -> Estimate:
     """The fall in loss between runs on the same seeds, and the most that luck would explain.
 
-    There are two kinds of luck. Fresh seeds are a fair sample of theirs. But the validation examples are those on which
-    `after` was picked as the best of some `candidates`, so its luck with them survives any retraining. Bonferroni's
-    correction allows for that.
+    There are two kinds of luck: of the seeds, and of the validation examples. Fresh seeds measure the first without
+    bias. But `after` was picked as the best of some `candidates` on these same examples, so retraining does not remove
+    the second. Bonferroni's correction allows for that.
     """
     pairs = list(zip(before, after, strict=True))
     by_seed = mean_loss([old.loss - new.loss for old, new in pairs])
@@ -60,6 +62,6 @@ def gain(before: Sequence[Run], after: Sequence[Run], candidates: int = 1) -> Es
         return Estimate(by_seed.mean, math.inf)
     by_example = torch.stack([old.losses - new.losses for old, new in pairs])
     examples = _luck_of_examples(by_example, FALSE_ALARMS / candidates)
-    # What one more mistake would take back, by `hedged_loss`, is luck too.
+    # Any part of the gain that one more mistake would cancel (see `hedged_loss`) also counts as luck.
     hedge = max(0, by_seed.mean - statistics.fmean(old.score - new.score for old, new in pairs))
     return Estimate(by_seed.mean, math.hypot(_STUDENT[len(pairs)] * by_seed.margin, examples) + hedge)
