@@ -1,4 +1,4 @@
-"""Checks what ImageAugment is called with, brings it into the form that the passes take, and undoes that."""
+"""Checks ImageAugment's inputs, converts them to the form that the passes take, and converts the results back."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,9 +19,9 @@ class Batch(NamedTuple):
 
     x: Any
     indices: Tensor | None = None
-    masks: Any = None  # integers that take the nearest value, or floats that are interpolated
-    mask_fill: float = 0  # as it is in those masks
-    points: tuple[Points, ...] = ()  # the boxes, then the keypoints, of those that were given
+    masks: Any = None  # integer masks are sampled by nearest neighbour, and float masks are interpolated
+    mask_fill: float = 0  # the fill value, in the dtype that `masks` has here
+    points: tuple[Points, ...] = ()  # the boxes and then the keypoints, if given
 
     def device(self) -> torch.device:
         return (self.x[0] if isinstance(self.x, list) else self.x).device
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 
 class Given(NamedTuple):
-    """What the results take their form from."""
+    """The caller's original inputs, whose class, dtype and axes the results are given."""
 
     images: Tensor  # the batch, or one image
     masks: Tensor | None  # likewise
@@ -64,7 +64,9 @@ def _image(images: Sequence[Any], position: int, data_format: str) -> Tensor:
 
 
 def checked_mask(name: str, mask: Any, image: Tensor, data_format: str = "channels_first", axes: int = 2) -> Tensor:
-    """A mask, or a batch of them, with its channels where the image's are. The image has this many spatial axes."""
+    """Checks a mask or a batch of masks against its image, and returns it with its channel axis where the image has its
+    own. `axes` is the number of spatial axes.
+    """
     if not isinstance(mask, Tensor) or mask.dtype not in _MASK_DTYPES:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"{name} has to be a tensor of integers, booleans or floats, but got {found}")
@@ -87,12 +89,12 @@ def checked_mask(name: str, mask: Any, image: Tensor, data_format: str = "channe
 
 
 def stored(mask: Tensor) -> Tensor:
-    """The same bits, in an integer dtype that the kernels and all of torch's ops take."""
+    """A view of the mask's bits in an integer dtype that the kernels and all of torch's ops take."""
     return mask if mask.dtype in MASK_DTYPES else mask.view(_STORED_AS[mask.dtype.itemsize])
 
 
 def stored_label(label: float, dtype: torch.dtype) -> int:
-    """The label as it is in `stored` masks of this dtype."""
+    """The integer that stands for `label` once a mask of this dtype has gone through `stored`."""
     if dtype.is_floating_point:
         fits = abs(label) <= torch.finfo(dtype).max
     else:
@@ -167,7 +169,7 @@ def checked(
     else:
         _require_list("masks", masks, len(images))
         chosen = _chosen(indices, len(images))
-        batch, given = _listed(options, images, chosen or [0], masks)  # the first tells the form of an empty result
+        batch, given = _listed(options, images, chosen or [0], masks)  # an empty result takes its form from image 0
         if not chosen or options.output_size is None:
             batch = _stacked(batch, len(chosen))
     for name, items in (("boxes", boxes), ("keypoints", keypoints)):
@@ -181,7 +183,7 @@ def checked(
 
 
 def as_given(batch: Batch, given: Given, data_format: str) -> Any:
-    """The images, or a tuple of them and whatever was given with them."""
+    """The results in the form of the inputs: the images alone, or a tuple with their masks, boxes and keypoints."""
     results: list[Any] = [targets.wrapped(checks.as_given(batch.x, data_format), given.images)]
     if given.masks is not None:
         masks = batch.masks if batch.masks.dtype == given.masks.dtype else batch.masks.view(given.masks.dtype)

@@ -20,7 +20,7 @@ _BATCHES_ONLY = ". Call the module on whole batches, after the DataLoader, and n
 
 
 def _plain(value: Any) -> Any:
-    """NumPy and torch values as Python's."""
+    """Converts NumPy and torch values to Python numbers or lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -233,7 +233,7 @@ def image_shape(channels: int, height: int, width: int, name: str = "an image") 
 
 
 def per_channel(options: Any, name: str, channels: int) -> tuple[float, ...] | None:
-    """The option with a value for each channel."""
+    """The option `name` with one value for each channel. A single value is repeated."""
     values = getattr(options, name)
     if values is not None and len(values) not in (1, channels):
         raise ValueError(f"{name} has {len(values)} values, but the images have {channels} channels")
@@ -241,7 +241,7 @@ def per_channel(options: Any, name: str, channels: int) -> tuple[float, ...] | N
 
 
 def uint8_units(options: Any) -> None:
-    """Refuse a `mean` and `std` that were taken from pixels on another scale than uint8 images have at that step."""
+    """For uint8 images: refuses a `mean` and `std` that are on another scale than the pixels after `rescale`."""
     mean, rescale = options.mean or (), options.rescale
     given = (*mean, *(options.std or ()))
     if not rescale and max(given, default=0) <= 1 and any(0 < value < 1 for value in given):
@@ -257,7 +257,7 @@ def uint8_units(options: Any) -> None:
 
 
 def positions(name: str, values: Any, count: int) -> Tensor:
-    """An int64 vector with every value in [0, count)."""
+    """Checks that the values are integers in [0, count), and returns them as an int64 vector."""
     values = values if isinstance(values, Tensor) else torch.tensor(values)
     if values.dtype not in _INDEX_DTYPES and values.numel():
         raise TypeError(f"{name} has to hold integers, but is {values.dtype}")

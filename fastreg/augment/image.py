@@ -185,7 +185,7 @@ class ImageAugment(WithOptions):
         return stages
 
     def _fitted(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """Statistics that were left on the host move to the images' GPU for good, so that later calls copy nothing."""
+        """A fitted statistic on this device. One that is on the CPU moves to the GPU for good, to save later copies."""
         if device.type == "cuda" and getattr(self, name).is_cpu and not route.intercepted():
             with torch.inference_mode(False):
                 setattr(self, name, getattr(self, name).to(device))

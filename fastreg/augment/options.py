@@ -26,7 +26,7 @@ class _Options:
 class WithOptions(torch.nn.Module):
     _checks: ClassVar[Mapping[str, Check]]
 
-    if TYPE_CHECKING:  # the options
+    if TYPE_CHECKING:  # lets mypy accept the options as attributes
 
         def __getattr__(self, name: str) -> Any: ...
 
@@ -39,15 +39,16 @@ class WithOptions(torch.nn.Module):
         super().__setattr__(name, self._checks[name](name, value) if name in self._checks else value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**self._defaults(), **state})  # a pickle lacks the options that came after it
+        super().__setstate__({**self._defaults(), **state})  # an old pickle lacks the newer options
 
     def extra_repr(self) -> str:
         options = ((name, getattr(self, name), default) for name, default in self._defaults().items())
         return ", ".join(f"{name}={value!r}" for name, value, default in options if value != default)
 
     def _fixed_options(self) -> Any:
-        """The options as plain numbers. Dynamo makes a symbol of a float that it has seen change, and its guards on
-        arithmetic with that symbol can fail by rounding."""
+        """The options as constants for Dynamo. It makes a symbol of a float that it has seen change, and its guards on
+        arithmetic with that symbol can fail by rounding.
+        """
         if not torch.compiler.is_dynamo_compiling():
             return self
         return _Options({name: _fixed(getattr(self, name)) for name in self._checks})

@@ -18,7 +18,7 @@ def _run(stage: ops.Stage, t: ops.Images) -> tuple[Tensor, Tensor | None]:
 
 
 def _interpolated(stage: ops.Stage, batch: Batch, t: ops.Images) -> Tensor:
-    """Float masks are images that take the same draws, but only their geometry."""
+    """Transforms float masks as if they were images, with the same draws but only the geometric steps."""
     listed = isinstance(batch.masks, list)
     like, table = batch.masks[0] if listed else batch.masks, list(stage.table)
     table[spec.CVAL], table[spec.RESCALE] = float(batch.mask_fill), 1.0
@@ -30,13 +30,14 @@ def _interpolated(stage: ops.Stage, batch: Batch, t: ops.Images) -> Tensor:
     t = t._replace(x=batch.masks, mean=None, std=None)
     if t.operations is None:
         return _run(stage, t)[0]
-    moves = t.operations * (t.operations[..., spec.KIND, None] == spec.MOVE)  # a row of zeros is KEEP
+    moves = t.operations * (t.operations[..., spec.KIND, None] == spec.MOVE)  # zeroes other operations into KEEP
     channels: list[Any] = [[x[c, None] for x in t.x] if listed else t.x[:, c, None] for c in range(like.shape[-3])]
-    return torch.cat([_run(stage, t._replace(x=x, operations=moves))[0] for x in channels], 1)  # a policy takes 1 or 3
+    # A policy takes only 1 or 3 channels, so each channel runs by itself.
+    return torch.cat([_run(stage, t._replace(x=x, operations=moves))[0] for x in channels], 1)
 
 
 def run_pass(stage: ops.Stage, batch: Batch, t: ops.Images) -> Batch:
-    """`t` holds the batch's images and all that was drawn for them."""
+    """Runs one pass on the batch's images, masks and points. `t` holds the images and all that was drawn for them."""
     if batch.masks is None:
         y, masks = _run(stage, t)
     elif (batch.masks[0] if isinstance(batch.masks, list) else batch.masks).is_floating_point():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastreg_kernels import augment as spec
 
-STRONGEST = 30  # magnitudes run from 0
+STRONGEST = 30  # magnitudes run from 0 to this
 
 
 class _Space(NamedTuple):
@@ -31,7 +31,9 @@ def _space(policy: str, height: int, width: int) -> _Space:
 
 
 def operations(policy: str, magnitude: int, size: tuple[int, int], device: torch.device) -> Tensor:
-    """[14 operations * 2 signs * magnitudes, OPERATION]. "trivial" has every magnitude, and "rand" the given one."""
+    """The policy's table, with a row for each of 14 operations, 2 signs and each magnitude. "trivial" has every
+    magnitude, and "rand" only the given one.
+    """
     space, bins = (
         _space(policy, *size),
         range(STRONGEST + 1) if policy == "trivial" else range(magnitude, magnitude + 1),
@@ -43,7 +45,7 @@ def operations(policy: str, magnitude: int, size: tuple[int, int], device: torch
         return torch.stack([torch.zeros_like(strength) + value for value in (kind, amount, *row, *column)], 1)
 
     shear, angle = signed * (space.shear / STRONGEST), signed * math.radians(space.degrees / STRONGEST)
-    # Whole numbers stay whole, although a GPU divides by multiplying.
+    # The 1e-3 keeps an exact quotient from being floored one too low on a GPU, which divides by multiplying.
     down, across = (((strength * most + 1e-3) / STRONGEST).floor() * signed.sign() for most in space.shifts)
     cos, sin, (y, x) = angle.cos(), angle.sin(), ((side - 1) / 2 for side in size)
     blends = spec.BLEND_BLACK, spec.BLEND_GRAY, spec.BLEND_MEAN, spec.BLEND_BLURRED

@@ -46,7 +46,7 @@ _PARAMETERS = {
 
 
 class Images(NamedTuple):
-    """What a plan depends on."""
+    """The properties of the input that the passes depend on."""
 
     channels: int
     size: tuple[int, int] | None  # None for a list
@@ -63,13 +63,13 @@ class Images(NamedTuple):
 
 
 class Stages(NamedTuple):
-    """A preprocessing function and ZCA whitening run outside the kernel."""
+    """The kernel's passes, in order. A preprocessing function and ZCA whitening run between them, in torch."""
 
     first: Stage | None  # a warp that comes before a resize
     before_function: Stage | None
     main: Stage
     after_whitening: Stage | None
-    operations: Tensor | None  # that the policy chooses from
+    operations: Tensor | None  # the table that the policy draws from
     mean: Tensor | None  # the options of these names, on the device
     std: Tensor | None
     dtype: torch.dtype  # of the result
@@ -92,7 +92,9 @@ def _event(p: float) -> Uniform:
 
 
 def _shift(amount: Any, size: int) -> Distribution:
-    """Keras's rules: a float is a bound, an int or a list gives choices of either sign; below 1 they are fractions."""
+    """Keras's rules for a shift: a float is a bound, and an int or a list gives choices of either sign. Values below 1
+    are fractions of the size.
+    """
     if isinstance(amount, float):
         bound = amount * size if amount < 1 else amount
         return Uniform(-bound, bound)
@@ -150,7 +152,9 @@ def _crop_offsets(options: Any, source: Size, crop: tuple[int, int], training: b
 
 
 def _transforming(options: Any, x: Images, draws: dict[int, Distribution], flags: int = 0) -> _Steps:
-    """Geometry and colour. The flags are WARP if it scales the crop or follows a resize, RESIZE and POLICY."""
+    """The geometry and colour steps. `flags` may hold RESIZE, POLICY, and WARP if the crop is scaled or a warp follows
+    a resize.
+    """
     if x.channels != 3 and any(draw in draws for draw in _OF_COLOURS):
         if x.channels != 1:
             raise ValueError(f"saturation, hue and grayscale need 1 or 3 channels, but the images have {x.channels}")
@@ -188,7 +192,9 @@ def _dtypes(options: Any, x: Images) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _stage(options: Any, x: Images, steps: _Steps, sizes: tuple[Size, Size, Size], last: bool) -> Stage:
-    """The sizes are the input's, the crop's and the output's. A resize counts its output as its input."""
+    """One pass for these steps. `sizes` are the input's, the crop's and the output's. A pass that resizes gives the
+    resized size as its input's.
+    """
     flags, (source, crop, size) = steps.flags, sizes
     for draw in steps.draws:
         flags |= _STEP_OF_DRAW.get(draw, 0)
@@ -273,7 +279,9 @@ def plan_stages(options: Any, x: Images, training: bool, fitting: bool = False) 
 
 
 def box(source: Size, size: Size, fraction: float | None) -> tuple[int, ...]:
-    """Of the whole image; or, given a fraction, of the centre after the image is resized to cover size / fraction."""
+    """The RESIZE box (start, length, resized, skip) for the rows and then the columns. It takes the whole image or,
+    given a fraction, the centre after the image is resized to cover size / fraction.
+    """
     if fraction is None:
         return 0, source[0], size[0], 0, 0, source[1], size[1], 0
     height, width = round(size[0] / fraction), round(size[1] / fraction)

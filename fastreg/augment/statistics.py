@@ -9,7 +9,7 @@ from torch import Tensor
 from fastreg_kernels.augment import STD_EPSILON
 
 MAX_WHITENED = 2**14  # values in one image: the float64 scatter matrix then takes 2 GiB
-_ROUNDING = 1e-6  # relative to the largest singular value, smaller ones are float32's rounding errors
+_ROUNDING = 1e-6  # singular values below this share of the largest are float32's rounding errors
 
 
 class Statistics(NamedTuple):

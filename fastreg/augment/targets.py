@@ -13,7 +13,7 @@ _FORMATS = ("XYXY", "XYWH", "CXCYWH")
 
 
 def is_tv(value: Any, kind: str = "TVTensor") -> bool:
-    """Whether it has this class of torchvision's, which is loaded if it has."""
+    """Whether the value has this `tv_tensors` class. If torchvision is not loaded it cannot, so nothing is imported."""
     return type(value) is not Tensor and isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), kind, ()))
 
 
@@ -26,7 +26,7 @@ def wrapped(result: Tensor, like: Any, **changes: Any) -> Tensor:
 
 
 def _form(item: Tensor) -> tuple[str, bool]:
-    """Of boxes: their format, and whether they are clipped."""
+    """The boxes' format, and whether they are clipped to the image."""
     if is_tv(item, "BoundingBoxes"):
         return item.format.name, getattr(item, "clamping_mode", "hard") is not None  # type: ignore[attr-defined]
     return "XYXY", True
@@ -51,7 +51,7 @@ def _rows(name: str, item: Any, width: int, size: Sequence[int], device: torch.d
 def joined(
     name: str, items: Sequence[Any], positions: Sequence[int], sizes: Sequence[Any], device: torch.device
 ) -> Points:
-    """The boxes or the keypoints of the images at these positions, which have these sizes."""
+    """Concatenates the boxes or keypoints of the images at `positions`. `sizes` are those images' sizes."""
     width = 4 if name == "boxes" else 2
     rows = [_rows(f"{name}[{i}]", items[i], width, size, device) for i, size in zip(positions, sizes, strict=False)]
     forms = {_form(items[i]) for i, each in zip(positions, rows, strict=True) if len(each)}

@@ -105,8 +105,8 @@ class VolumeAugment(WithOptions):
     ) -> Any:
         """A new [N, C, D, H, W] batch, from such a batch or from a list of [C, D, H, W] volumes whose sizes may differ.
 
-        With `masks` the result is the pair (patches, masks). `centers` gives for each volume the voxel that its patch
-        is about, or None for a random one.
+        With `masks` the result is the pair (patches, masks). `centers` gives for each volume the voxel at its patch's
+        centre, or None for a random one.
         """
         x = _volumes(volumes)
         labels, example = _masks(masks, volumes, x)
@@ -150,7 +150,7 @@ class VolumeAugment(WithOptions):
 
 
 def _items(name: str, values: Any) -> list[Any]:
-    """The volumes or masks one by one, as plain tensors. For an empty batch, one of zeros that tells their form."""
+    """The volumes or masks as a list of plain tensors. An empty batch gives one item of zeros, to carry its shape."""
     if isinstance(values, Tensor) and values.dim():
         values = values.as_subclass(Tensor) if route.is_thin_subclass(values) else values
         return list(values.unbind()) or [values.new_zeros(()).expand(values.shape[1:])]
@@ -183,7 +183,7 @@ def _volumes(volumes: Any) -> list[Tensor]:
 
 
 def _masks(masks: Any, volumes: Any, x: list[Tensor]) -> tuple[list[Any], Tensor | None]:
-    """Each volume's mask with channels and as integers of the same bits, and the first as it was given."""
+    """Each volume's mask, with a channel axis and viewed as integers; and the first mask as it was given."""
     if masks is None:
         return [None] * len(x), None
     given = _items("masks", masks)

@@ -23,7 +23,7 @@ def _thickness(options: Any) -> np.ndarray:
 
 
 def _rotation(angles: Sequence[float]) -> np.ndarray:
-    """About the first axis, then the second, then the third."""
+    """The matrix that rotates about the first axis, then the second, then the third."""
     matrix = np.eye(3)
     for axis, angle in enumerate(angles):
         turn, i, j = np.eye(3), (axis + 1) % 3, (axis + 2) % 3
@@ -34,7 +34,7 @@ def _rotation(angles: Sequence[float]) -> np.ndarray:
 
 
 def _corner(rng: Random | None, source: Size, size: Size, center: Size | None) -> list[int]:
-    """The volume's voxel at the patch's first corner. Where the patch is the larger, it holds the whole volume."""
+    """The position in the volume of the patch's first corner. A patch that is larger contains the whole volume."""
     if center is not None:
         return [at - count // 2 for at, count in zip(center, size, strict=True)]
     spare = [whole - count for whole, count in zip(source, size, strict=True)]
@@ -54,7 +54,7 @@ def _turn_and_zoom(options: Any, rng: Random) -> np.ndarray:
 
 
 def draw_warp(options: Any, rng: Random | None, source: Size, size: Size, center: Size | None) -> Warp:
-    """Without `rng`, a plain crop."""
+    """Draws the patch's geometry. Without `rng`, as in eval mode, it is a plain crop."""
     corner, matrix, field, flips = _corner(rng, source, size, center), np.eye(3), None, [1, 1, 1]
     if rng is not None:
         matrix = _turn_and_zoom(options, rng)
@@ -69,14 +69,14 @@ def draw_warp(options: Any, rng: Random | None, source: Size, size: Size, center
 
 
 def _exponent(rng: Random, low: float, high: float) -> float:
-    """As often below 1 as above it, if the range has both."""
+    """Draws a gamma exponent. If the range spans 1, both sides of 1 are equally likely."""
     if low < 1 < high:
         low, high = (low, 1) if rng.random() < 0.5 else (1, high)
     return rng.uniform(low, high)
 
 
 def draw_channels(options: Any, rng: Random | None, count: int, size: Size) -> list[Channel]:
-    """Without `rng`, only the normalisation."""
+    """Draws each channel's intensity steps. Without `rng`, as in eval mode, there is only the normalisation."""
     means = checks.per_channel(options, "mean", count) or [0] * count
     deviations = checks.per_channel(options, "std", count) or [1] * count
     channels = [
@@ -104,7 +104,8 @@ def draw_channels(options: Any, rng: Random | None, count: int, size: Size) -> l
         channels[c].steps.append(("contrast", rng.uniform(*options.contrast_range)))
     for c in chosen(options.low_resolution_range, options.low_resolution_p, options.channel_p):
         scale = rng.uniform(*options.low_resolution_range)
-        scales = [min(scale * each, 1) for each in thickness]  # a thick axis is already that coarse
+        # An axis of thick voxels is already coarse, so it shrinks less.
+        scales = [min(scale * each, 1) for each in thickness]
         channels[c].steps.append(("filtered", list(map(tables.low_resolution_band, size, scales))))
     for inverted, p in ((True, options.inverted_gamma_p), (False, options.gamma_p)):
         for c in chosen(options.gamma_range, p):
