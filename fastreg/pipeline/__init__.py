@@ -1,4 +1,4 @@
-"""The pipeline behind `fastreg train`, `predict` and `ablate`: data, models, recipes, the loop and its plots."""
+"""The pipeline behind `fastreg train` and the commands that use or tune a run: data, models, recipes and the loop."""
 
 from fastreg.pipeline.saved import load
 

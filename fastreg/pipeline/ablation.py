@@ -35,13 +35,13 @@ _ALONE: dict[str, dict[str, Any]] = {
     "activity penalty": {"activity": 2e-3},
     "BatchNorm": {"batch_norm": True},
 }
-# The strengths add up: at their own, the ten together underfit.
+# All ten at full strength would underfit, so the "all" variant divides each rate and coefficient by ten.
 _SHARED = {
     name: value / len(_ALONE) if isinstance(value, float) else value
     for changes in _ALONE.values()
     for name, value in changes.items()
 }
-# Dropout and noise ahead of BatchNorm leave it with the wrong statistics, so those variants take them again.
+# Dropout and noise ahead of BatchNorm leave it with the wrong statistics, so those variants recalibrate.
 VARIANTS: dict[str, dict[str, Any]] = {
     "none": {},
     **_ALONE,
@@ -59,7 +59,7 @@ def _share(masks: list[Tensor]) -> float:
 
 def measure(trainer: Trainer, watch: Watch) -> Run:
     """Train to the end. Training images are scored like the others, clean and in eval mode, so that the gap is fair."""
-    # A stratified split is in the order of its classes.
+    # A stratified split is sorted by class, so it has to be sampled at random.
     probe = trainer.train.take(slice(_TRAINING_PROBE))
     if trainer.settings.stratify:
         probe = scoring.sample(trainer.train, _TRAINING_PROBE)

@@ -1,4 +1,4 @@
-"""Balanced sampling. Trained on classes as they come, a network learns to ignore the rare ones."""
+"""Balanced sampling. Without it, a network that trains on imbalanced classes learns to ignore the rare ones."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ def is_needed(labels: Tensor) -> bool:
 
 
 def weights(labels: Tensor) -> Tensor:
-    """For each image, a share such that all classes have the same sum, and the total is 1."""
+    """A weight for each image, such that every class has the same total and all sum to 1."""
     shares = 1 / labels.bincount()[labels].double()
     return shares / shares.sum()
 
@@ -21,5 +21,5 @@ def order(labels: Tensor, generator: torch.Generator, balanced: bool) -> Tensor:
     """An epoch's indices: a permutation, or as many draws with replacement in which all classes are equally likely."""
     if not balanced:
         return torch.randperm(len(labels), generator=generator)
-    ends = weights(labels.cpu()).cumsum(0)[:-1]  # torch.multinomial would stop at 2^24 images
+    ends = weights(labels.cpu()).cumsum(0)[:-1]  # torch.multinomial takes at most 2^24 images
     return torch.searchsorted(ends, torch.rand(len(labels), generator=generator, dtype=torch.float64))

@@ -1,4 +1,4 @@
-"""From images as they are stored to logits. Scoring during a run and prediction after it both go this way."""
+"""Turns stored images into logits. Scoring during a run and prediction after it share this code."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -76,7 +76,7 @@ class Preprocess(torch.nn.Module):
         return self.inputs.uint8_scale
 
     def _levelled(self, images: Tensor) -> Tensor:
-        """As floats in the network's units."""
+        """Converts images to floats in the network's units."""
         if images.dtype == torch.uint8:
             return images.float() * self._uint8_scale()
         if self.inputs.other is None:

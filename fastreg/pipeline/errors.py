@@ -13,12 +13,12 @@ class WrongUnits(PipelineError, TypeError):
 
 
 def first_line(error: Exception) -> str:
-    """Of the error's message. Some, such as an unpickler's EOFError, have none."""
+    """The first line of the error's message, or its class's name if it has none, like an unpickler's EOFError."""
     return str(error).partition("\n")[0] or type(error).__name__
 
 
 def printable(text: str) -> str:
-    """With escapes for tabs, line breaks, a terminal's control codes, and what the terminal's encoding lacks."""
+    """The text with escapes for tabs, line breaks, control codes, and characters that stdout cannot encode."""
     escaped = (ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Zl", "Zp") else char for char in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return "".join(escaped).encode(encoding, "backslashreplace").decode(encoding)

@@ -106,7 +106,7 @@ def _find_split(given: dict[str, Any], run: folder.RunFolder, model: Classifier,
         track = partial(display.track_reading, console)
         same = identity and data.load_again(source, started.channels, started.image_size, track, identity)
     except PipelineError:
-        if is_own:  # other data need not be fit to train on: it may have one class only
+        if is_own:  # new data may be unfit for training, say with one class, and still be scored
             raise
     if same:
         say("Scoring the run's own test set.")

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _random_images(model: Classifier, count: int) -> Tensor:
-    """uint8 where the model takes that, and otherwise float32 in the units of its training data."""
+    """Example inputs: uint8 where the model takes that, and otherwise float32 in the units of its training data."""
     inputs = model.preprocess.inputs
     values = torch.rand(count, *inputs.shape, generator=torch.Generator().manual_seed(count))
     if inputs.other and (inputs.deep or inputs.uint8_scale is None):
@@ -35,7 +35,7 @@ def _random_images(model: Classifier, count: int) -> Tensor:
 
 def _as_onnx(model: Classifier) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that are absent
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own use of what it deprecates
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch calls its own deprecated code
         program = torch.onnx.export(
             model,
             (_random_images(model, 2),),

@@ -48,12 +48,12 @@ def new_default(command: str) -> Path:
         try:
             (path := RUNS / f"{command}-{number}").mkdir()
             return path
-        except FileExistsError:  # a run that started at the same moment has it
+        except FileExistsError:  # another run has just taken this number
             number += 1
 
 
 def check_destination(path: Path, suffix: str) -> None:
-    """Before any work is done. The suffix keeps a slip on the command line from overwriting one of the inputs."""
+    """Checks an output path before any work is done. Requiring the suffix keeps a typo from overwriting an input."""
     if path.suffix.lower() != suffix:
         raise PipelineError(f"the name of the file to write has to end in {suffix}, but is {path}")
     if not path.parent.is_dir():

@@ -19,8 +19,8 @@ from fastreg.pipeline.recipes import RECIPES, Recipe
 MAX_DENSE_WEIGHTS = 2**28  # 4 GiB with their gradients and Adam's moments
 _PATCH = 4  # the side of the whitened network's first filters
 
-# Named layers. One that the recipe leaves out is 0 or False.
-# In every network, "features" is the last hidden activation.
+# A network's layers with their names. A layer that the recipe leaves out is 0 or False. In every network, "features" is
+# the last hidden activation.
 Layers = Iterator[tuple[str, torch.nn.Module | float]]
 
 
@@ -72,7 +72,7 @@ def _reference(nn: ModuleType, recipe: Recipe, shape: tuple[int, ...], classes: 
 
 
 def _blocks(nn: ModuleType, recipe: Recipe, channels: int, plan: list[tuple[int, bool]], ceil: bool = True) -> Layers:
-    """3x3 convolution, BatchNorm and ReLU, for each (channels, then pool?) of the plan."""
+    """A 3x3 convolution, BatchNorm and ReLU for each entry of the plan, which is (channels, whether to pool)."""
     for index, (outputs, pooled) in enumerate(plan, 1):
         inputs, channels = channels, outputs
         yield f"conv{index}", nn.Conv2d(inputs, channels, 3, padding=1, bias=not recipe.batch_norm)
@@ -113,7 +113,7 @@ def _whitened(nn: ModuleType, recipe: Recipe, shape: tuple[int, ...], classes: i
 
 @torch.no_grad()
 def fit_whitening(model: torch.nn.Module, images: Tensor) -> None:
-    """Have the first layer give the patches' principal components at unit variance (Jordan 2024, arXiv:2404.00498).
+    """Sets the first layer to give the patches' principal components at unit variance (Jordan 2024, arXiv:2404.00498).
 
     Each comes with both signs, so the ReLU after it loses nothing.
     """

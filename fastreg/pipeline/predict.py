@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _warn(message: object) -> None:
-    sys.stderr.write(printable(f"fastreg predict: {message}") + "\n")  # in one piece, since threads share it
+    # Write it in one piece, so that threads' lines do not mix.
+    sys.stderr.write(printable(f"fastreg predict: {message}") + "\n")
 
 
 def _images_in(path: str) -> list[str]:
@@ -45,7 +46,7 @@ def _images_in(path: str) -> list[str]:
 
 
 def _predictions(model: Classifier, paths: list[str], top_k: int) -> Iterator[Prediction]:
-    """A file that cannot be used is named on stderr, and the others are still classified."""
+    """Yields each file's prediction. A file that cannot be used is named on stderr and skipped."""
 
     def read(path: str) -> decoding.Decoded | None:
         try:

@@ -23,7 +23,9 @@ def _timm(model: str) -> ModuleType:
 
 
 def configuration(model: str) -> Any:
-    """From timm's own table, without the network. Names such as hf-hub:... would have it fetch a file even so."""
+    """The model's entry in timm's table of pretrained networks. Other names, such as hf-hub:..., are refused, because
+    timm would download a file for them.
+    """
     timm, name = _timm(model), model.removeprefix(TIMM)
     known = timm.list_pretrained()
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
@@ -36,12 +38,14 @@ def configuration(model: str) -> Any:
 
 
 def image_size(model: str) -> int:
-    """The side of the images that it was trained on."""
+    """The side of the images that the model was pretrained on."""
     return min(configuration(model).input_size[1:])
 
 
 def normalisation(model: str, channels: int) -> tuple[list[float], list[float]]:
-    """The mean and deviation that it was trained with. For other channels timm merges the first layer's filters."""
+    """The mean and standard deviation that the model was pretrained with. For another number of channels they are
+    averaged, as timm merges the first layer's filters.
+    """
     found = configuration(model)
     mean, std = (
         list(values) if len(values) == channels else [statistics.fmean(values)] * channels
@@ -51,7 +55,7 @@ def normalisation(model: str, channels: int) -> tuple[list[float], list[float]]:
 
 
 def build(recipe: Recipe, shape: tuple[int, ...], classes: int, download: bool) -> torch.nn.Module:
-    """The network with a new last layer, whose zeros send no noise back into the pretrained layers."""
+    """The network with a new last layer. That starts at zero, so no random gradients reach the pretrained layers."""
     options = {"img_size": shape[1:]} if configuration(recipe.model).fixed_input_size else {}
     try:
         model = _timm(recipe.model).create_model(
@@ -81,6 +85,6 @@ def head(model: Any) -> list[torch.nn.Parameter]:
     names = model.pretrained_cfg["classifier"]
     try:
         layers = [model.get_submodule(name) for name in ([names] if isinstance(names, str) else names)]
-    except AttributeError:  # a tag that was published without a last layer may name it wrongly
+    except AttributeError:  # weights that were published without a last layer may name it wrongly
         layers = [model.get_classifier()]
     return [parameter for layer in layers for parameter in layer.parameters()]

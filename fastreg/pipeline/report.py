@@ -30,7 +30,9 @@ def interval(hits: int, count: int) -> list[float]:
 
 
 def summarise(outcomes: scoring.Outcomes, names: list[str]) -> Report:
-    """A class with no image has no recall, and one that is never predicted has no precision."""
+    """The overall and per-class scores. Recall is None for a class with no image, and precision for one that is never
+    predicted.
+    """
     labels, predicted = outcomes.labels.tolist(), outcomes.predicted.tolist()
     counts, guesses = Counter(labels), Counter(predicted)
     confusion: list[dict[str, int]] = [{} for _ in names]
@@ -61,7 +63,7 @@ def summarise(outcomes: scoring.Outcomes, names: list[str]) -> Report:
 
 
 def _shown_classes(report: Report) -> list[int]:
-    """All classes, or of very many, those with the lowest recall."""
+    """The labels of the classes to show: all, or the SHOWN_CLASSES with the lowest recall."""
     recalls = [math.inf if row["recall"] is None else row["recall"] for row in report["classes"]]
     return sorted(sorted(range(len(recalls)), key=recalls.__getitem__)[:SHOWN_CLASSES])
 

@@ -29,9 +29,10 @@ def check_takes_files(model: Classifier, run: Path) -> None:
 
 def _inputs(data: dict) -> Inputs:
     levels = Levels(data["scale"], data.get("black", 0.0))
-    # Before format 3, only the scale tells what the data held. An unusual one was taken from uint8 data.
+    # Runs before format 3 store no uint8_scale. In those, a scale that is not a usual one came from uint8 data.
     uint8_scale = data.get("uint8_scale", 1 / 255 if levels.usual else levels.scale)
-    other = None if levels == Levels(1 / 255) else levels  # floats up to 1 would pass for black
+    # A model that divides by 255 refuses floats, since values up to 1 would look black.
+    other = None if levels == Levels(1 / 255) else levels
     deep = levels if data.get("deep_files") else None
     return Inputs(tuple(data["shape"]), uint8_scale, other, deep, data.get("mean"), data.get("std"))
 

@@ -23,7 +23,7 @@ def batches(split: Split, batch: int) -> Iterator[Split]:
 
 
 class Outcomes(NamedTuple):
-    """For each image, on the CPU."""
+    """One entry for each image, on the CPU."""
 
     labels: Tensor
     predicted: Tensor

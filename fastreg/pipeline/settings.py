@@ -36,7 +36,7 @@ _EXCEPTIONS = {"epochs": f"; {SAMPLE_EPOCHS} on the sample", "batch_size": f"; {
 
 @dataclass(frozen=True)
 class Settings(Recipe):
-    """A default here does what runs did before the setting existed. `resolve` has the defaults of a new run."""
+    """Each default here is the behaviour of runs saved before the setting existed. `resolve` gives a new run's."""
 
     data: str = setting("sample", KINDS)
     channels: str = setting("auto", "where the images' channel axis is", choices=("auto", "first", "last"))
@@ -105,7 +105,7 @@ def _recipe_for(model: str | None, photos: bool) -> str:
 
 
 def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
-    """The chosen recipe as the data changes it, with the given settings in place of its own."""
+    """A new run's settings: the recipe, adjusted to the data, and then overridden by the given flags."""
     source = given.get("data", Settings.data)
     photos = is_photos(source)
     recipe = given.get("recipe") or _recipe_for(given.get("model"), photos)
@@ -124,9 +124,10 @@ def resolve(given: Mapping[str, Any], device: torch.device) -> Settings:
         values["image_size"] = pretrained.image_size(model)  # this also refuses a wrong name before any image is read
         if refused := next((name for name in _NOT_FOR_TIMM if given.get(name, values[name]) != values[name]), None):
             raise PipelineError(f"{flag(refused)} does not apply to {model}, whose layers are timm's")
-        values |= {"recalibrate": False, "norm_momentum": 0.0}  # a few hundred images only spoil its statistics
+        # Keep the pretrained statistics, which a few hundred images would spoil.
+        values |= {"recalibrate": False, "norm_momentum": 0.0}
     elif not values["norm_momentum"]:
-        values["norm_momentum"] = RECIPES["best"].norm_momentum  # there are no statistics to keep
+        values["norm_momentum"] = RECIPES["best"].norm_momentum  # a network from scratch has no statistics to freeze
     values["average_flips"] &= given.get("flip", values["flip"]) and given.get("augment") != "none"
     values |= given
     if model.startswith(TIMM) and values["recalibrate"] and not values["norm_momentum"]:

@@ -35,7 +35,7 @@ AUGMENTATIONS: dict[str, dict[str, Any]] = {
 
 _STEPS_PER_CHECK = 32  # reading the loss waits for the device, and for the other processes
 _WHITENING_IMAGES, _WHITENING_VALUES = 256, 2**22  # at most
-_COMPILE_PIXELS = 4 * 10**7  # 25 steps of 32 images at 224x224: about where mobile networks repay the compilation
+_COMPILE_PIXELS = 4 * 10**7  # 25 steps of 32 images at 224x224: about where compiling a mobile network pays off
 _WEIGHTS, _ORDER, _NOISE = range(3)
 
 
@@ -44,7 +44,7 @@ class Diverged(PipelineError):
 
 
 def _inputs(settings: Settings, dataset: Dataset) -> Inputs:
-    """Arrays were scaled when they were read, whereas files are scaled as they are used."""
+    """The network's Inputs. Arrays were scaled when they were read, so only files need their levels here."""
     _, channels, height, width = dataset.train.images.shape
     deep = dataset.levels[0] if dataset.deep_files and isinstance(dataset.train.images, Photos) else None
     mean, std = pretrained.normalisation(settings.model, channels) if settings.pretrained else (None, None)
@@ -66,7 +66,7 @@ def _augmentation(settings: Settings, inputs: Inputs, train: Split) -> ImageAugm
 
 
 def _compiles(settings: Settings, inputs: Inputs, images_in_epoch: int, device: torch.device) -> bool:
-    """fastreg's own networks fuse as they are. timm's need the compile backend, which a short run does not repay."""
+    """Whether to compile. fastreg's own networks fuse without it. timm's need it, but a short run does not repay it."""
     if settings.compile != "auto":
         return settings.compile == "on"
     pixels = settings.epochs * images_in_epoch * math.prod(inputs.shape[1:])
@@ -74,7 +74,7 @@ def _compiles(settings: Settings, inputs: Inputs, images_in_epoch: int, device: 
 
 
 class Trainer:
-    """Every epoch seeds itself from (seed, epoch, rank), so a checkpoint needs no generator state."""
+    """Trains one model. Every epoch is seeded from (seed, epoch, rank), so a checkpoint needs no generator state."""
 
     def __init__(self, settings: Settings, dataset: Dataset, group: Group, resuming: bool = False) -> None:
         self.settings, self.group = settings, group

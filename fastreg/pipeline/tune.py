@@ -24,7 +24,8 @@ _FLAGS = (
     *("data", "channels", "image_size", "validation", "flip"),
     *("recipe", "model", "width", "epochs", "batch_size", "lr", "precision", "seed"),
 )
-_UNREGULARIZED = {"dropout": 0.0, "augment": "none", "weight_decay": 0.0, "label_smoothing": 0.0}  # unlike the recipes
+# These switch off the regularizers that the recipes have by default.
+_UNREGULARIZED = {"dropout": 0.0, "augment": "none", "weight_decay": 0.0, "label_smoothing": 0.0}
 _LEFT_OUT = dict.fromkeys(("drop_path", "mixup"), "`fastreg train` has no flag for it")
 _AUGMENTATIONS = ["shift", "crop", "photo", "affine"]
 _RATE_FACTORS = (0.3, 1, 3, 10)  # of the recipe's learning rate
@@ -66,7 +67,7 @@ def _command(given: dict[str, Any], choice: Choice) -> str:
 
 
 def _results(result: Tuning) -> dict[str, Any]:
-    """For JSON, in which what diverged is null."""
+    """The result in a form for JSON, with null for losses and scores that diverged."""
 
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None

@@ -17,7 +17,7 @@ from fastreg.pipeline.errors import PipelineError
 __all__ = ["FASHION_MNIST", "KINDS", "NAMED", "Dataset", "Split", "hold_out", "is_photos", "load", "load_again"]
 
 NAMED = {"sample": lambda: Path(__file__).with_name("sample"), "fashion-mnist": fashion_mnist.locate}
-FASHION_MNIST = ("sample", "fashion-mnist")  # the names that stand for it
+FASHION_MNIST = ("sample", "fashion-mnist")  # the values of --data that mean Fashion-MNIST
 KINDS = (
     f"{', '.join(NAMED)}, a folder with a folder of {opening.KINDS} images for each class, "
     "a .csv of such files and their labels, a folder of IDX files, or an .npz file"
@@ -57,7 +57,7 @@ def load(source: str, channels: str = "auto", image_size: int = 0, track: Track 
 
 
 def _listings(source: str) -> Iterator[listing.Listing]:
-    """The files as they are found today, and then as a run of format 3 found them, if that differs."""
+    """Yields the files that the current rules find, and then those that format 3's rules find, if they differ."""
     try:
         yield (today := list_files(source))
     except PipelineError:
@@ -68,9 +68,9 @@ def _listings(source: str) -> Iterator[listing.Listing]:
 
 
 def load_again(source: str, channels: str, image_size: int, track: Track, stored: Mapping[str, Any]) -> Dataset | None:
-    """The data as a run had it, or None if it has changed. `stored` has what `Dataset.identity` gave then."""
+    """Reads the data as a run read it, or returns None if it has changed. `stored` is that run's `Dataset.identity`."""
     black, deep_files = stored.get("black", 0.0), stored.get("deep_files", False)  # formats 1 to 3 lack these two
-    # Format 1 stores no scales either. It divided each split by a usual white, and the fingerprint tells by which.
+    # Format 1 stores no scales either. It divided each split by one of WHITES, and the fingerprint tells which.
     scales = [stored["scales"]] if stored.get("scales") else itertools.product([1 / each for each in WHITES], repeat=2)
     candidates = [(Levels(train, black), Levels(test, black)) for train, test in scales]
     if is_photos(source):

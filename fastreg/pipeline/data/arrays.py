@@ -108,7 +108,7 @@ def _labels(labels: Named, images: Named) -> tuple[np.ndarray, int | None]:
 
 
 def new_split(images: Named, labels: Named, channels: str, levels: Levels, names: list[str]) -> Split:
-    """Other data for a finished run, in that run's units and with its classes."""
+    """Converts new arrays for a finished run to that run's units and classes."""
     (array,) = _images([images], channels)
     check_fits(images, levels)
     if _is_text(labels):

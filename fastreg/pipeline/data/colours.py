@@ -17,7 +17,7 @@ class DeepImage:
     """An image of more than 8 bits. Sensors use any part of that range, so the whole data set decides what is white."""
 
     planes: Tensor  # float32: the gray plane or three colours, each multiplied by the opacity, and then the opacity
-    white: float  # by its format's convention
+    white: float  # the value of white by the file format's convention
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +60,7 @@ def deep_planes(image: Image.Image, low_bytes: Image.Image | None) -> list[Image
 def _from_inks(profile: bytes) -> ImageCms.ImageCmsTransform | None:
     try:
         return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
-    except ImageCms.PyCMSError:  # such as the RGB profile that a conversion left behind
+    except ImageCms.PyCMSError:  # such as an RGB profile left in a file that was converted to CMYK
         return None
 
 

@@ -38,7 +38,7 @@ class Dataset:
     uint8_scale: float | None  # the factor from a uint8 image to the network's input, where the data tells it
     validation: Split | None = None
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
-    deep_files: bool = False  # whether those levels apply to image files of more than 8 bits
+    deep_files: bool = False  # whether `levels` apply to image files of more than 8 bits
 
     @property
     def classes(self) -> int:
@@ -73,7 +73,7 @@ class Dataset:
 def hold_out(split: Split, share: float, stratify: bool = False) -> tuple[Split, Split | None]:
     """The part to train on and the part held out. They do not depend on the run's seed, so runs can be compared.
 
-    With `stratify` each class gives its share, to the nearest image but at least one, and keeps at least one.
+    With `stratify`, `share` of each class is held out, rounded and at least one image, but never the whole class.
     """
     if not share:
         return split, None

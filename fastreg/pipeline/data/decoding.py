@@ -26,14 +26,14 @@ _MAX_THREADS = 8
 _FILES_AT_ONCE = 256
 _STRIP_PIXELS = 2**20
 _LARGE_PIXELS = 2**24
-_DRAFT_MARGIN = 3  # a JPEG is decoded at a half, a quarter or an eighth while that leaves this many times the size
+_DRAFT_MARGIN = 3  # a JPEG is decoded at 1/2, 1/4 or 1/8 scale if that leaves this many times the size needed
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _UPRIGHT = {orientation: Image.Transpose[turn] for orientation, turn in enumerate(_TURNS, 2)}
 _SIDEWAYS, _BOTTOM_FIRST = (5, 6, 7, 8), (3, 4, 7, 8)  # EXIF orientations
 
 
 def _orientation(image: Image.Image) -> int:
-    """ImageOps.exif_transpose also rewrites the other tags, and fails on some that cameras write."""
+    """The EXIF orientation. ImageOps.exif_transpose also rewrites other tags, and fails on some that cameras write."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # viewers ignore damaged metadata too, whatever the damage
@@ -60,9 +60,9 @@ def centre_box(height: int, width: int, size: Size) -> tuple[slice, slice]:
 
 
 def _kept_span(box: slice, side: int, length: int) -> tuple[int, float, float]:
-    """Along one axis: the new length, and where it starts and ends in the image.
+    """The part of one axis to keep: its length after shrinking, and where it starts and ends in the image.
 
-    The centre box shrinks to no more than `side`. Up to half as much again is kept on either side, for random crops.
+    The centre box shrinks to at most `side`. Up to half of that is also kept on either side, for random crops.
     """
     kept = min(side, box.stop - box.start)
     step = (box.stop - box.start) / kept
@@ -71,7 +71,7 @@ def _kept_span(box: slice, side: int, length: int) -> tuple[int, float, float]:
 
 
 def _shrunk(image: Image.Image, size: Size, low_bytes: Image.Image | None = None) -> Decoded:
-    """Turns, converts and narrows one strip of rows at a time, so that no second full-size image is made."""
+    """The image upright, converted and shrunk. It works on strips of rows, so it makes no second full-size image."""
     image.load()
     orientation, deep = _orientation(image), bool(low_bytes) or colours.is_deep(image)
     rows, columns = image.size if orientation in _SIDEWAYS else image.size[::-1]
@@ -95,7 +95,7 @@ def _shrunk(image: Image.Image, size: Size, low_bytes: Image.Image | None = None
 
 @functools.cache
 def _thread_for_large_images(process: int) -> ThreadPoolExecutor:
-    """One thread decodes them in turn. A lock would not bound the memory, since glibc keeps what each thread frees.
+    """The one thread that decodes large images. A lock would not bound the memory: glibc keeps what each thread frees.
 
     There is one for each process, because a fork copies no threads.
     """
@@ -103,7 +103,7 @@ def _thread_for_large_images(process: int) -> ThreadPoolExecutor:
 
 
 def decode(source: Source, size: Size) -> Decoded:
-    """What a network that takes `size` can use of the image."""
+    """Decodes an image, and shrinks it to what a network with inputs of this size can use."""
     if isinstance(source, Image.Image):
         if not (opening.has_low_bytes(source) and (path := getattr(source, "filename", ""))):
             return _shrunk(source, size)

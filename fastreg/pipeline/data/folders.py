@@ -19,7 +19,7 @@ Names = tuple[str, ...]  # of the folders from the root down to a file
 
 
 def composed(name: str) -> str:
-    """macOS writes an accent as a character of its own, and other systems do not."""
+    """The name in Unicode's composed form. macOS stores an accent as a separate character, and other systems do not."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -28,7 +28,7 @@ def is_image(path: str) -> bool:
 
 
 def _entries(path: str) -> list[os.DirEntry]:
-    """Without hidden files, file managers' clutter and runs' outputs, in an order that no system changes."""
+    """The folder's entries without hidden files, clutter and runs' outputs, sorted alike on every system."""
     with os.scandir(path) as found:
         entries = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER]
     if any(entry.name in folder.OUTPUTS and not is_image(entry.name) for entry in entries):
@@ -38,7 +38,7 @@ def _entries(path: str) -> list[os.DirEntry]:
 
 def walk(path: str, names: Names = (), above: tuple[str, ...] = ()) -> Iterator[tuple[Names, str]]:
     """Every file, with the names of the folders that lead to it."""
-    if (real := os.path.realpath(path)) in above:  # a link back up
+    if (real := os.path.realpath(path)) in above:  # a symbolic link to an ancestor
         return
     for entry in _entries(path):
         if entry.is_dir():
@@ -85,7 +85,7 @@ def _named_splits(inside: dict[str, set[str]]) -> dict[str, str]:
 
 
 def _check_not_splits(root: Path, folders: set[Names]) -> None:
-    """Refuse top folders that would be learned as classes, although they look like splits or batches."""
+    """Refuses top folders that would be taken for classes, although they look like splits or batches."""
     by_top: dict[str, list[Names]] = {}
     for names in sorted(filter(None, folders)):
         by_top.setdefault(names[0], []).append(names)
@@ -106,7 +106,7 @@ def _check_not_splits(root: Path, folders: set[Names]) -> None:
 
 
 def _splits(root: Path, folders: set[Names], older: bool) -> dict[str, str]:
-    """The split of each top folder, or nothing if they are classes. "train" may be one, beside "bus" and "car"."""
+    """The split of each top folder, or {} if they are classes. "train" can be a class, beside "bus" and "car"."""
     inside = _subfolders(folders)
     splits = _named_splits(inside)
     if not any(inside[top] for top, split in splits.items() if split == "train"):
@@ -126,7 +126,7 @@ def _splits(root: Path, folders: set[Names], older: bool) -> dict[str, str]:
 
 
 def _empty_classes(root: Path, splits: dict[str, str], classes: set[str]) -> list[str]:
-    """The folders that stand where a class would, but hold no image."""
+    """The folders at the depth of the classes that hold no image."""
     parents = [str(root)]
     if splits:
         tops = [entry for entry in _entries(str(root)) if splits.get(composed(entry.name)) == "train"]
@@ -136,7 +136,7 @@ def _empty_classes(root: Path, splits: dict[str, str], classes: set[str]) -> lis
 
 
 def find(root: Path, older: bool = False) -> Listing:
-    """With `older`, the files that a run of format 3 found: it knew fewer kinds of file and fewer names for splits."""
+    """Lists the images by split and class. `older` uses format 3's rules, with fewer file types and split names."""
     files = []
     skipped: dict[str, list[str]] = {}
     for names, path in walk(str(root)):

@@ -46,7 +46,7 @@ def _spread(count: int) -> slice:
 
 
 def _with_levels(dataset: Dataset, source: str) -> Dataset:
-    """Where most training images have more than 8 bits, their values decide what is white, as an array's do."""
+    """If most training images have more than 8 bits, chooses the white level from their values, as for arrays."""
     sampled = dataset.train.images[_spread(len(dataset.train.labels))].decode()
     deep = [image.opaque_values() for image in sampled if isinstance(image, DeepImage)]
     if 2 * len(deep) < len(sampled):
@@ -67,7 +67,7 @@ def _copies(train: photos.Photos, test: photos.Photos) -> list[str]:
 
 
 def read(listing: Listing, image_size: int, track: photos.Track) -> Dataset:
-    """With an `image_size` of 0, the images keep their usual short side, up to MAX_OWN_SIZE."""
+    """Decodes the listed files. An `image_size` of 0 means their median short side, up to MAX_OWN_SIZE."""
     source, found, notes = listing
     if "train" not in found:
         raise PipelineError(" ".join([f"{source} has no labelled training images.", *notes]))

@@ -13,12 +13,12 @@ from fastreg.pipeline.errors import PipelineError
 # zipfile raises RuntimeError for encrypted members, and NumPy's header parser lets the tokenizer's errors out.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, tokenize.TokenError)
 
-# Images and labels for training, and perhaps for testing. The first whose images the file holds is used.
+# The accepted sets of array names. The first set whose training images are in the file is used.
 _CONVENTIONS = (Arrays._fields, ("x", "y"), ("images", "labels"))
 
 
 def claims_to_be(path: Path) -> bool:
-    """By its name, or as an archive of arrays."""
+    """Whether the file is named .npz, or is a zip archive of .npy files."""
     if path.suffix.lower() == ".npz":
         return True
     try:

@@ -28,14 +28,14 @@ _FORMATS = (
     "TIFF",
     "BMP",
     "GIF",
-)  # found by content: downloads often have a wrong suffix
+)  # detected by content, as downloads often have a wrong suffix
 _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8"
 _PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")  # all that the picture depends on
 _JFIF_RESOLUTION = b"\xff\xe0" + struct.pack(">H5sHBHHBB", 16, b"JFIF\0", 0x101, 1, 72, 72, 0, 0)
 
 
 def _without_bad_metadata(path: str) -> bytes | None:
-    """A PNG or JPEG file in a form whose metadata Pillow does not parse on opening it."""
+    """The bytes of a PNG or JPEG file, changed so that Pillow does not parse its metadata. None for other formats."""
     with open(path, "rb") as file:
         start = file.read(len(_PNG))
         if start.startswith(_JPEG):  # Pillow looks for the resolution in EXIF only if JFIF has none
@@ -89,7 +89,7 @@ def has_low_bytes(image: Image.Image) -> bool:
 
 
 def load_low_bytes(image: ImageFile) -> Image.Image:
-    """Load such an image with the opposite byte order, so that Pillow keeps the low bytes instead."""
+    """Loads a 16-bit image with the opposite byte order, so that Pillow keeps the low bytes instead of the high."""
     channels, _, order = _raw_mode(image.tile[0].args).partition(";16")
     little = order == "L" or (order == "N" and sys.byteorder == "little")
     # Pillow cannot swap gray with alpha, so its four bytes are read as four channels.

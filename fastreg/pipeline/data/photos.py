@@ -14,7 +14,7 @@ from fastreg.pipeline.errors import PipelineError
 
 CACHE_BYTES = 2**30
 
-Track = Callable[[Iterable, int], Iterable]  # shows progress through so many items
+Track = Callable[[Iterable, int], Iterable]  # wraps an iterable of the given length in a progress bar
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Photos:
 
     paths: Sequence[str]
     size: decoding.Size
-    # These two are by path, and are shared with every part taken from this one.
+    # These two are keyed by path, and are shared with every subset of these photos.
     cached: dict[str, Decoded] = field(default_factory=dict)
     digests: dict[str, bytes] = field(default_factory=dict)
     device: torch.device = torch.device("cpu")

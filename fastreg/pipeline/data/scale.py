@@ -9,9 +9,9 @@ from fastreg.pipeline.data.payload import Named
 from fastreg.pipeline.errors import PipelineError
 
 WHITES = (255, 1, 65535)
-_NEAR_WHITE = 4  # as a factor. It takes in standardised images, whose bright values are 2 or 3
+_NEAR_WHITE = 4  # values within this factor of a white take it. So standardised images, which reach 2 or 3, take 1
 _SAME_SCALE = 8
-_NARROW = 1 / 16  # of the bright values. bfloat16 would leave a band this narrow only 8 to 16 levels
+_NARROW = 1 / 16  # as a share of the bright values. bfloat16 would leave a band this narrow only 8 to 16 levels
 _SAMPLED_VALUES = 2**22
 
 
@@ -22,7 +22,7 @@ class Levels(NamedTuple):
     black: float = 0.0
 
     def apply(self, values: Tensor) -> Tensor:
-        """With a black level, results stop at -1: a blank pixel would otherwise lie hundreds of ranges below it."""
+        """With a black level, results are clamped at -1, or a pixel of 0 could become minus several hundred."""
         return ((values - self.black) * self.scale).clamp(min=-1) if self.black else values * self.scale
 
     @property
@@ -43,7 +43,7 @@ def _sample(images: Named) -> np.ndarray:
 
 
 def _nonzero(images: Named) -> np.ndarray:
-    """Zeros are left out of every statistic, so that a blank background does not move it."""
+    """A sample of the nonzero values. Zeros are left out, so that a blank background does not move the statistics."""
     values = _sample(images)
     values = values[np.abs(values) > np.finfo(np.float32).tiny]
     if not values.size:
@@ -68,7 +68,7 @@ def uint8_scale(train: Named, levels: Levels) -> float | None:
 
 
 def choose_levels(train: Named) -> Levels:
-    """Divide by the usual white that the bright values are near, or else by those values.
+    """Divides by whichever of WHITES is near the brightest values, or else by those values themselves.
 
     Values in a narrow band far from 0, such as a thermal camera's, are stretched from 0 to 1.
     """

@@ -22,7 +22,8 @@ _SEPARATORS = ",;\t| "
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets write. Short texts cannot tell further code pages apart
 _LABEL_HEADINGS = ("label", "labels", "class", "classes", "category", "target")
 _SPLIT_HEADINGS = ("split", "set", "subset")
-_NO_LABEL = re.compile(r"|N/A|n/a|NA|NaN|nan|NULL|null|-|\?|#N/A|#[A-Z/0]+[!?]")  # the last are a formula's errors
+# Cells that mean no label. The last two patterns are spreadsheet errors, such as #N/A and #DIV/0.
+_NO_LABEL = re.compile(r"|N/A|n/a|NA|NaN|nan|NULL|null|-|\?|#N/A|#[A-Z/0]+[!?]")
 _UNREAD_SUFFIXES = (".heic", ".heif", ".dcm", ".dng", ".svg", ".pdf")
 _SAMPLED_CHARACTERS = 2**16
 
@@ -41,7 +42,7 @@ def _text(path: Path, notes: list[str]) -> str:
 
 
 def _rows(text: str, separator: str) -> list[Row]:
-    """Without empty rows and the spaces around cells."""
+    """The parsed rows, without empty ones and without the spaces around cells."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     rows = ((reader.line_num, [composed(cell.strip()) for cell in cells]) for cells in reader)
     return [(line, cells) for line, cells in rows if any(cells)]
@@ -55,7 +56,7 @@ def _parse(path: Path, text: str) -> tuple[list[str], list[Row]]:
     """The headings, which are blank if there are none, and the rows below them. Titles above them are dropped."""
     sample = text[:_SAMPLED_CHARACTERS]
     try:
-        # The first separator that sets a file's name apart in the most rows.
+        # Choose the separator that splits a file name from another cell in the most rows.
         separator = max(_SEPARATORS, key=lambda each: sum(_names_a_file(cells) for _, cells in _rows(sample, each)))
         rows = _rows(text, separator)
     except csv.Error as error:
@@ -66,7 +67,8 @@ def _parse(path: Path, text: str) -> tuple[list[str], list[Row]]:
     header = next((cells for _, cells in reversed(rows[:first]) if sum(map(bool, cells)) > 1), [])
     body = [(line, cells) for line, cells in rows[first:] if cells != header]
     if any(os.path.splitext(cell)[1].lower() in _UNREAD_SUFFIXES for cell in header):
-        header, body = [], [row for row in rows if sum(map(bool, row[1])) > 1]  # a file of another kind comes first
+        # The supposed header is a row that names an unsupported file.
+        header, body = [], [row for row in rows if sum(map(bool, row[1])) > 1]
     width = max(len(cells) for _, cells in [(0, header), *body])
     return [cell.lower() for cell in _padded(header, width)], [(line, _padded(cells, width)) for line, cells in body]
 
@@ -126,7 +128,7 @@ class _Files:
 
 
 def _check_spelling(path: Path, labels: set[str]) -> None:
-    """Cat and cat are a slip, whereas A and a may be two classes of letters."""
+    """Refuses labels that differ only in case or spacing, such as Cat and cat. A and a may be classes of letters."""
     seen: dict[str, str] = {}
     for label in sorted(labels):
         plain = " ".join(unicodedata.normalize("NFKC", label).rstrip(".").split())
