@@ -25,7 +25,7 @@ KEYS_PER_DRAW = 8  # the decisions in one Philox block
 
 
 class Attention(NamedTuple):
-    """Kernels are not specialised on any of these."""
+    """Attention's settings. They are run-time arguments, so changing one compiles nothing."""
 
     p: float
     scale: float
@@ -33,7 +33,7 @@ class Attention(NamedTuple):
 
 
 def noise_shape(query: Tensor, key: Tensor) -> tuple[int, ...]:
-    """[B, H, L, S], with S rounded up so that each query starts a Philox block."""
+    """The shape of the dropout mask: [B, H, L, S], with S rounded up so that each query starts a Philox block."""
     return (*query.shape[:-1], (key.shape[-2] + KEYS_PER_DRAW - 1) // KEYS_PER_DRAW * KEYS_PER_DRAW)
 
 
@@ -49,9 +49,9 @@ class Forward(NamedTuple):
     value: Tensor  # [B, G, S, V]
     mask: Tensor | None  # 4-D, broadcasts to [B, H, L, S]: floats to add, or booleans that are true where visible
     seed: Tensor | None  # None if p is 0
-    out: Tensor  # written: [B, H, L, V], of that dtype or, for backward to be as exact as it can, `summed_dtype`
-    # Written: [B, H, 2, L] of `summed_dtype`, each row's largest score m and 1 / sum(exp(score - m)), or 0 for no sum.
-    # One log-sum-exp would lose the sum beside a mask of -1e38.
+    out: Tensor  # written: [B, H, L, V], in the query's dtype or, to give backward an unrounded one, `summed_dtype`
+    # Written: [B, H, 2, L] of `summed_dtype`, each row's largest score m and 1 / sum(exp(score - m)), or 0 if that sum
+    # is 0. A single log-sum-exp, m + log(sum), would round the sum away where a mask makes m about -1e38.
     stats: Tensor
 
 

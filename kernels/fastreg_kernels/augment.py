@@ -74,7 +74,7 @@ SLACK_PER_PIXEL = 2.0**-20
 # column, each as (per row, per column, origin). Pixels lie in [LOWEST, HIGHEST], which is divided into LEVELS.
 KIND, AMOUNT, SOURCE_ROW, SOURCE_COLUMN, OPERATION = 0, 1, 2, 5, 8
 LEVELS = 256
-KEEP = 0  # as does any unknown kind
+KEEP = 0  # leaves the image unchanged, as does any unknown kind
 MOVE = 1  # samples the image on an endless background of CVAL
 BLEND_BLACK, BLEND_GRAY, BLEND_MEAN, BLEND_BLURRED = range(2, 6)  # clips pivot + amount * (x - pivot)
 POSTERIZE = 6  # rounds to a level, and that down to a multiple of the amount
@@ -91,7 +91,7 @@ class Batch(NamedTuple):
     x has any strides that keep a plane within MAX_EXTENT elements. Images to RESIZE have to be `in_runs`.
     """
 
-    x: Tensor  # [M, C, H, W]; of a list, only its first
+    x: Tensor  # [M, C, H, W]. For a list it holds only the first image
     sources: Tensor | None  # int64 [N, SOURCE] for a list, which needs RESIZE
     indices: Tensor | None  # int64 [N], in range
     boxes: Tensor | None  # int64 [N, 2, 4] for RESIZE: of the rows, and of the columns
@@ -101,7 +101,7 @@ class Batch(NamedTuple):
 
 
 def in_runs(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether an image's rows are runs in memory, either of one channel or of all."""
+    """Whether each row of an image is contiguous: either for each channel, or with all channels interleaved."""
     return strides[-1] == 1 or (strides[-3] == 1 and strides[-1] == shape[-3])
 
 
@@ -148,7 +148,7 @@ def build_table(draws: Mapping[int, Distribution], constants: Mapping[int, float
 
 
 def fault(plan: Plan, table: Sequence[float], source: Sequence[int], size: Sequence[int]) -> str | None:
-    """Why the kernels might leave their memory with these settings, on [C, H, W] images and an output of this size."""
+    """Why these settings could make a kernel go out of bounds, or None. `source` is [C, H, W], `size` the output's."""
     if len(table) < CHOICES or not 0 <= plan.fill < len(FILL_MODES) or not 0 <= table[SLACK] < 0.25:
         return "the table or the fill mode is malformed"
     if not all(0 < side <= MAX_LENGTH for side in (*plan[2:], *size)) or source[0] * math.prod(size) > MAX_EXTENT:

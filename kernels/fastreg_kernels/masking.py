@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 
 class Sharing(NamedTuple):
-    """Memory is [outer, repeat, inner], and the mask [outer, inner]."""
+    """How elements share a mask: the tensor's memory is viewed as [outer, repeat, inner], the mask as [outer,
+    inner].
+    """
 
     repeat: int
     inner: int

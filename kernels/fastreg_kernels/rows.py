@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
     norm: str = "layer"  # or "rms"
     noise: str = ""  # "dropout" or "drop_path"
-    # Kernels are not specialised on the rest.
+    # The remaining fields are run-time arguments, so changing them compiles nothing.
     axes: int = 1
     amount: float = 0.0  # the probability of dropping
     eps: float = 1e-5
@@ -52,7 +52,9 @@ class Rows(NamedTuple):
         return math.prod(shape[: -self.axes]), math.prod(shape[-self.axes :])
 
     def stats_shape(self, shape: Sequence[int]) -> tuple[int, int]:
-        """For each row the scale of `steps.norm` and, if the norm centres, its centre and its shift."""
+        """The shape of the saved statistics: each row's scale and, for LayerNorm, its centre and shift
+        (`steps.norm`).
+        """
         return self.matrix(shape)[0], 3 if self.centres() else 1
 
 
@@ -77,7 +79,7 @@ class Backward(NamedTuple):
     """The tensors of a backward pass. Each gradient is written if given; the rest are only read."""
 
     grad_y: Tensor
-    grad_summed: Tensor | None  # what reaches the sum by other ways than the norm
+    grad_summed: Tensor | None  # the gradient that reaches the sum from its uses other than the norm
     summed: Tensor  # or x, where there is neither noise nor a residual
     weight: Tensor | None
     stats: Tensor

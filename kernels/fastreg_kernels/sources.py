@@ -16,5 +16,5 @@ _AT_IMPORT = _stamps()
 
 
 def are_as_imported() -> bool:
-    """False, too, for an installation without sources."""
+    """Whether the files are unchanged since the import. It is False for an installation without sources."""
     return bool(_AT_IMPORT) and _stamps() == _AT_IMPORT

@@ -17,5 +17,5 @@ except (ImportError, AttributeError, TypeError):
 
 
 def extension_file() -> str:
-    """That of torch's extension module. Without it `cpu.support` reports that there are no CPU kernels."""
+    """The path of torch's extension module. If that fails, `cpu.support` reports that there are no CPU kernels."""
     return str(torch._C.__file__)

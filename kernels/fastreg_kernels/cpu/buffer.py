@@ -9,7 +9,8 @@ from llvmlite import ir
 from fastreg_kernels.cpu import simd, target
 from fastreg_kernels.cpu.simd import F16, F32, F64, I8, I16, I32, I64, LANES, Value
 
-STREAMED_BYTES = 12 << 20  # from here an input and its output overflow a thread's share of the last cache
+# Outputs of this size or more bypass the caches: with the input they overflow a thread's share of the last level.
+STREAMED_BYTES = 12 << 20
 LINE_BYTES, _PAGE_BYTES = 64, 4096
 
 _STORED = {
@@ -109,7 +110,7 @@ class Buffer:
 
         if target.HAS_MASKS or not target.IS_X86 or self.dtype.itemsize >= 4:
             return self._decode(_branch_on_full(mask, plain, masked))
-        # AVX2 would load narrow lanes one by one. A vector within the page of a lane that is wanted cannot fault.
+        # AVX2 would load narrow lanes one by one. A plain load cannot fault if it stays in the page of a wanted lane.
         offset = Value(simd.builder.ptrtoint(pointer, I64)) & (_PAGE_BYTES - 1)
         safe = (offset <= _PAGE_BYTES - kind.count * self.dtype.itemsize) & (mask.view(ir.IntType(kind.count)) != 0)
         return self._decode(branch(safe, lambda: simd.builder.select(mask.ir, plain(), kind(None)), masked))

@@ -1,8 +1,8 @@
 """Compiled kernels on disk, one file each.
 
-Numba's own cache misses edits to helpers in other files, raises where nothing is writable, and lets processes race on
-a shared index. Here the name of a file covers all that shaped it, and a checksum covers its contents.
-Where the sources on disk may not be the ones that this process has imported, the cache is left alone.
+Numba's own cache misses edits to helpers in other files, raises where nothing is writable, and lets processes race on a
+shared index. Here a file's name is a hash of everything that its code depends on, and a checksum covers its contents.
+The cache is not used if the sources on disk may differ from those that this process imported.
 """
 
 import contextlib

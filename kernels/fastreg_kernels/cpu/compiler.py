@@ -22,7 +22,7 @@ from fastreg_kernels.cpu.staging import RecordType
 
 ENTRY = "fastreg_kernel"  # a C function of (begin, end, arguments)
 
-_PATIENCE = 1.0  # seconds, over all kernels: a first step compiles many quick ones
+_PATIENCE = 1.0  # seconds of compiling before the notice, summed over all kernels, as a first step has many quick ones
 _NOTICE = "fastreg: compiling CPU kernels, which are kept on disk for later runs"
 _announced = threading.Event()
 _spent = 0.0
@@ -35,7 +35,7 @@ def _announce() -> None:
 
 @contextmanager
 def _announced_if_slow() -> Iterator[None]:
-    """Someone at a terminal would take a long compile for a hang, and is told once."""
+    """Prints a notice once if compiling is slow and stderr is a terminal, where it could be taken for a hang."""
     global _spent
     timer, start = threading.Timer(max(_PATIENCE - _spent, 0), _announce), time.monotonic()
     if not _announced.is_set() and getattr(sys.stderr, "isatty", bool)():
@@ -49,7 +49,7 @@ def _announced_if_slow() -> Iterator[None]:
 
 @contextmanager
 def _collection_paused() -> Iterator[None]:
-    """Numba makes so many objects that Python would search all of torch's for cycles, again and again."""
+    """Pauses the garbage collector. Numba makes so many objects that it would keep scanning all of torch's as well."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -78,7 +78,8 @@ def _lowered(body: Callable[..., None], layout: Layout) -> binding.ModuleRef:
 
     module = context.create_module(ENTRY)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [*map(context.get_value_type, kinds)]), ENTRY)
-    entry.args[2].attributes.dereferenceable = 8 * len(slot_format(layout))  # so its loads may leave their branches
+    # This lets LLVM hoist loads of the arguments out of branches.
+    entry.args[2].attributes.dereferenceable = 8 * len(slot_format(layout))
     builder = ir.IRBuilder(entry.append_basic_block())
     callee = context.declare_function(module, found.fndesc)
     status, _ = context.call_conv.call_function(builder, callee, types.void, kinds, entry.args)

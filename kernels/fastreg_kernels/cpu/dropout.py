@@ -47,7 +47,7 @@ def _perturb(kind: str) -> Body:
 
 
 def elementwise_launch(kernel: Kernel, step: Step, like: Tensor, **arguments: Any) -> Callable[..., None]:
-    """A function (x, y, *other tensors). A large y is streamed, unless it is x, whose lines have just been read."""
+    """A launch (x, y, *other tensors). A large y bypasses the caches, unless it is x and so is in them already."""
     cached = kernel.bind(x=like, y=like, streams=0, **arguments).reusable(step)
     if like.nbytes < STREAMED_BYTES:
         return cached
@@ -104,7 +104,7 @@ def prepare_bitmap(size: int, threshold: int) -> Callable[[Tensor], Tensor]:
 
 
 def kept_at(bitmap: Buffer, position: Value) -> Value:
-    """The mask of the vector at any position."""
+    """Reads from the bitmap the mask of the vector that starts at `position`, which need not be aligned."""
     bit = position + _MARGIN * MASK_SPAN
     word = (bitmap.view(torch.uint8) + (bit >> 3)).view(torch.int32)[0]
     return (word >> (bit & 7)).to(I16).view(BOOL)

@@ -49,7 +49,7 @@ def excitation_kernel() -> Body:
 def prepare(
     x: Tensor, other: Tensor | None, gate: Tensor | None, out: Tensor | None, sums: Tensor | None, factor: float = 1.0
 ) -> Callable[..., None]:
-    """A function of five tensors like these."""
+    """Prepares a launch (x, other, gate, out, sums) for tensors like these."""
     (batch, channels, height, width), blocks = x.shape, -(-x.shape[1] // _WIDTH)
     sizes = {"channels": channels, "area": height * width, "blocks": blocks, "factor": factor}
     bound = excitation_kernel().bind(x=x, other=other, gate=gate, out=out, sums=sums, **sizes)

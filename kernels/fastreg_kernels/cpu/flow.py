@@ -25,7 +25,8 @@ def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
     builder.cbranch(condition().ir, body, done)
     builder.position_at_end(body)
     yield
-    hints = ir.MDValue(module, [], name=str(len(module.metadata)))  # a loop's hints start with themselves
+    # LLVM requires loop metadata to refer to itself first.
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
     hints.operands = (hints, module.add_metadata(["llvm.loop.disable_nonforced"]))
     builder.branch(test).set_metadata("llvm.loop", hints)
     builder.position_at_end(done)
@@ -44,7 +45,7 @@ def when(condition: Value) -> AbstractContextManager[Any]:
 
 
 class Variable:
-    """A value that outlives a loop's turn or a branch. LLVM keeps it in registers."""
+    """A mutable value that lasts across loop iterations and branches. LLVM keeps it in registers."""
 
     def __init__(self, initial: Value) -> None:
         with simd.builder.goto_entry_block():

@@ -21,7 +21,7 @@ def differentiate(kind: str, slope: Value, x: Value, grad: Value) -> Value:
 
 
 def is_flat(kind: str, x: Value) -> Value:
-    """Where a gate lets no gradient through."""
+    """The lanes where the activation passes no gradient, such as ReLU's at x <= 0."""
     return bound(activation(kind).flat, primitives)(x)
 
 

@@ -132,8 +132,9 @@ def _apply(kind: str, by_runs: bool) -> Body:
     def final_scale(a: Any) -> Value:
         return a.terms.scale if a.survivors is None else a.size.to(F64) / maximum(a.survivors[0], 1)
 
-    # A place is where a segment stops; a run's byte, or how far a row's bytes lie from its elements; and where the rows
-    # that share those bytes stop.
+    # A Place is (stop, byte, shared_stop). `stop` is the end of the current segment. `byte` is the index of a run's
+    # mask byte or, for rows, the offset from an element's index to its byte's. `shared_stop` is the end of the rows
+    # that share those bytes.
     @staged
     def locate(a: Any, i: Value) -> Place:
         segment = i // a.segment
@@ -177,7 +178,7 @@ def _apply(kind: str, by_runs: bool) -> Body:
 
     finish = staged(finish_streaming)
 
-    # Vectors stay aligned whatever the segments' length, so one may take its decisions from several.
+    # Vectors stay aligned whatever the segments' length, so one vector may take its decisions from several segments.
     def body(begin: int, end: int, a: Any) -> None:
         i, stop = begin * _TASK, min(end * _TASK, a.size)
         scale, place = final_scale(a), locate(a, i)

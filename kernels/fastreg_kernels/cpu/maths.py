@@ -61,7 +61,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def normal_cdf(x: Value) -> tuple[Value, Value]:
-    """The standard normal distribution function, and e^(-x^2 / 2), to which its tail is a smooth ratio."""
+    """The standard normal distribution function, and e^(-x^2 / 2). The tail is that times a fitted polynomial."""
     reach = 9.0  # beyond it the tail is under 1e-18
 
     def tail_ratio(s: float) -> float:

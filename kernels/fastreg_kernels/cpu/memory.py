@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastreg_kernels.torch_internals import empty_strided_cpu
 
-_THRESHOLD = 4 << 20  # as NumPy
+_THRESHOLD = 4 << 20  # the same as NumPy's
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
 
 if _ADVICE is not None:
@@ -19,7 +19,7 @@ if _ADVICE is not None:
 
 
 def prefer_huge_pages(output: Tensor) -> Tensor:
-    """Advise on a dense tensor that is about to be written for the first time."""
+    """Asks Linux for huge pages for a large dense tensor. Call it before the tensor is first written."""
     if output.nbytes >= _THRESHOLD and _ADVICE is not None:
         skipped = -output.data_ptr() % mmap.PAGESIZE
         _madvise(output.data_ptr() + skipped, output.nbytes - skipped, _ADVICE)

@@ -28,7 +28,7 @@ _LOW = 0xFFFFFFFF
 def philox(seed: Value, blocks: Value) -> list[Value]:
     """The four words of each block, in the low halves of 64-bit lanes, where one multiply gives a whole product.
 
-    The high halves hold leftovers.
+    The high halves hold meaningless bits.
     """
     zero = splat(0, I64, blocks.lanes)
     words = [blocks, blocks >> 32, zero, zero]
@@ -60,7 +60,7 @@ def kept(seed: Value, position: Value, threshold: Value) -> list[Value]:
 
 def normals(seed: Value, position: Value) -> tuple[Value, Value]:
     """Standard normals, by Box-Muller, for the NORMAL_SPAN elements from `position`, a multiple of 4."""
-    words = philox(seed, iota(BLOCKS, I64) + position // 4)  # signed, for a vector that hangs over the start
+    words = philox(seed, iota(BLOCKS, I64) + position // 4)  # a signed division, as a vector may start before element 0
     uniform = _paired(words[0], words[2]).to(F32, signed=False) + 0.5
     radius = call("sqrt", maths.log_float32(uniform, -32) * -2)
     cos, sin = maths.cos_sin_of_turn(_paired(words[1], words[3]))

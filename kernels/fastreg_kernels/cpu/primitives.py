@@ -21,7 +21,7 @@ absolute = abs
 
 
 def function(formula: Any) -> Any:
-    """Staged code is plain Python."""
+    """Staged code is plain Python, so a formula needs no wrapper."""
     return formula
 
 

@@ -20,7 +20,7 @@ def _nested(kind: type) -> Layout:
 
 
 def slot_format(layout: Layout) -> str:
-    """For `struct.pack`."""
+    """The `struct.pack` format of the layout's slots."""
 
     def of(kind: Any) -> str:
         if kind is None:
@@ -39,7 +39,9 @@ def _slots(kind: Layout | type) -> dict[str, tuple[int, Any]]:
 
 
 class Record:
-    """A NamedTuple among the arguments is a Record too, with its methods, so that only fields in use are loaded."""
+    """Reads the arguments by name. A NamedTuple among them becomes a nested Record that keeps its methods, so only the
+    fields that are used get loaded.
+    """
 
     def __init__(self, address: Any, layout: Layout | type) -> None:
         self.ir, self._layout = address, layout

@@ -74,7 +74,7 @@ class Launch(NamedTuple):
             raise RuntimeError(_FAILED)
 
     def reusable(self, *steps: Step) -> Callable[..., None]:
-        """A function that takes these steps on other tensors: the bound ones' dtypes and Nones, in their order."""
+        """A function that runs these steps on new tensors, with the order, dtypes and Nones of the bound ones."""
         address, pack = self.code.address, self.code.pack_pointers
         packed = [(tasks, grain, self._packed_numbers(stage)) for tasks, grain, stage in steps]
 
@@ -129,5 +129,5 @@ class Kernel:
 
 
 def kernel(build: Callable[..., Body]) -> Callable[..., Kernel]:
-    """Turn a function from compile-time choices to a kernel body into one from those choices to a Kernel."""
+    """Decorates `build(*choices)`, which returns a kernel body. The result returns a cached Kernel for the choices."""
     return functools.cache(lambda *choices: Kernel(build, choices))

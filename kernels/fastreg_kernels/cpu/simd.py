@@ -146,7 +146,7 @@ def splat(value: Any, element: ir.Type, lanes: int | None = LANES) -> Value:
 
 
 def unify(*operands: Any) -> list[Value]:
-    """Give numbers and scalars the vectors' type; with no vector, that of the first float, or else the first Value."""
+    """Converts all operands to one type: that of the vectors, or else of the first float, or else the first Value."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     vectors = [value for value in values if value.lanes]
     if any(vector.ir.type != vectors[0].ir.type for vector in vectors):
@@ -206,7 +206,7 @@ def total(vector: Value) -> Value:
 
 
 def unchanging(loaded: Value) -> Value:
-    """Promise that no store of the kernel changes this load, so that it leaves loops with all that follows from it."""
+    """Marks a load as invariant, so that LLVM can hoist it, and all that is computed from it, out of loops."""
     loaded.ir.set_metadata("invariant.load", builder.module.add_metadata([]))
     return loaded
 
@@ -234,7 +234,7 @@ def fma(a: Any, b: Any, c: Any) -> Value:
 
 
 class _BFloat16(ir.Type):
-    """llvmlite has no name for it."""
+    """LLVM's bfloat type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"

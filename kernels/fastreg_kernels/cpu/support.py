@@ -6,7 +6,7 @@ import importlib
 
 @functools.cache
 def obstacle() -> str | None:
-    """Why the CPU kernels cannot be had, or None if they can."""
+    """Why the CPU kernels cannot run in this process, or None if they can."""
     try:
         if importlib.import_module("numba").config.DISABLE_JIT:
             return "NUMBA_DISABLE_JIT is set"

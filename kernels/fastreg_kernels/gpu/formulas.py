@@ -1,6 +1,6 @@
-"""The rows and formulas of `fastreg_kernels.steps`, for Triton.
+"""The activations, perturbations and norm formulas of `fastreg_kernels.steps`, for Triton.
 
-A kernel takes a row as a constant, and calls its formulas: `PRE.apply(x, slope)`.
+A kernel takes a row of one of those tables as a constant, and calls its formulas: `PRE.apply(x, slope)`.
 """
 
 import functools
@@ -19,8 +19,9 @@ norm_gradient = bound(norm.norm_gradient, primitives)
 
 
 class _Row:
-    """The fields of a row, with these formulas compiled. Triton's disk cache knows a constant by its repr, so that
-    covers their source, and the source of what they call."""
+    """A table's row, with these formulas compiled. Triton's disk cache identifies a constant by its repr, so the repr
+    includes a hash of the formulas' source, and of the source of what they call.
+    """
 
     def __init__(self, name: str, row: Any, *formulas: str) -> None:
         compiled = {part: bound(getattr(row, part), primitives) for part in formulas if getattr(row, part)}

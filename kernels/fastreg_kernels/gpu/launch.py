@@ -81,7 +81,9 @@ class Kernel:
         registers: int | None = None,
         **constants: Any,
     ) -> "Prepared":
-        """`registers` is each thread's limit on NVIDIA. The assembler also fills it, by issuing loads earlier."""
+        """Fixes all arguments but the tensors. `registers` limits each thread's registers on NVIDIA. The assembler also
+        uses up that allowance, by issuing loads earlier.
+        """
         return Prepared(self, grid, scalars, threads, registers, constants)
 
     def __call__(
@@ -98,7 +100,7 @@ class Kernel:
 
 @functools.cache
 def on_nvidia() -> bool:
-    """Cached, as ROCm asks the device for all its properties."""
+    """Whether the GPU is NVIDIA's. It is cached because on ROCm the query reads all the device's properties."""
     return driver.active.get_current_target().backend == "cuda"
 
 
@@ -242,5 +244,5 @@ def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @device_function
 def multiple(n: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """n, rounded down to a multiple of FACTOR in a way that the compiler can see."""
+    """Rounds n down to a multiple of FACTOR. If n already is one, this just lets the compiler know."""
     return n // FACTOR * FACTOR

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """Launches allocate theirs at each call, so that no two streams or captured graphs share any."""
+    """An allocator of scratch space. Launches call it each time, so that no two streams or CUDA graphs share any."""
     return allocator(torch.empty(shape, dtype=dtype, device="meta"), device)
 
 

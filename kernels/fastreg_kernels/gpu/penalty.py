@@ -98,10 +98,10 @@ def fastreg_penalty(
 
 
 class _Share(NamedTuple):
-    """One launch's part of the tensors. The rest of its slots are filled with the last one's numbers."""
+    """The tensors that one launch handles, one in each slot. Unused slots repeat the last tensor's numbers."""
 
-    indices: tuple[int, ...]  # for each slot
-    origins: tuple[int, ...]  # less twice the tensor's distance from the first
+    indices: tuple[int, ...]  # the tensor in each slot
+    origins: tuple[int, ...]  # `_launch` still has to add twice the tensor's distance in bytes from the first
     ends: tuple[int, ...]
     shifts: tuple[int, ...]  # in units of ALIGNMENT
     chunks: int

@@ -40,7 +40,7 @@ def block(key: tl.tensor, counter: tl.tensor) -> tuple:
 
 @device_function
 def _unsigned(offsets: tl.tensor) -> tl.tensor:
-    """For a cheap division. A shift would hide from Triton that neighbouring elements share a block."""
+    """The offsets as unsigned, which divide cheaply. A shift would hide from Triton that neighbours share a block."""
     return offsets.to(tl.uint64 if offsets.dtype.primitive_bitwidth == 64 else tl.uint32)
 
 

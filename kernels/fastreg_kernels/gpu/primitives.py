@@ -45,7 +45,7 @@ def exp_nonpositive(x: tl.tensor) -> tl.tensor:
 
 @device_function
 def expm1_nonpositive(x: tl.tensor) -> tl.tensor:
-    """Near 0 the subtraction would cancel, so take the series."""
+    """e^x - 1 for x <= 0. Near 0 the subtraction would cancel, so it uses the Taylor series there."""
     series = tl.full(x.shape, 0, x.dtype)
     for k in tl.static_range(12 if x.dtype == tl.float64 else 7, 0, -1):
         series = (series + 1 / _factorial(k)) * x

@@ -13,7 +13,8 @@ import triton.language as tl
 
 from fastreg_kernels.gpu.launch import INTERPRETED, LAST_FIRST, Kernel, device_function, quotient, scalar
 
-_TERMS = tl.constexpr(0 if LAST_FIRST else 1)  # the axis that gets threads last, so that a warp reads neighbours
+# The terms lie along the axis that gets threads last, so that a warp reads neighbouring units.
+_TERMS = tl.constexpr(0 if LAST_FIRST else 1)
 _INTERPRETED, _BRANCHES = tl.constexpr(INTERPRETED), tl.constexpr(32)
 _EXTRA_BITS = tl.constexpr(29)  # of float64's fraction, beyond float32's
 
@@ -37,7 +38,7 @@ class Table(NamedTuple):
 
 @device_function
 def tree_sum(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """A sum across threads, which keeps the axis. A GPU adds in a tree, and the interpreter has to be told to."""
+    """A sum across threads, which keeps the axis. A GPU adds in a tree; for the interpreter the tree is explicit."""
     if _INTERPRETED:
         while values.shape[AXIS] > _BRANCHES:
             before, length, after = values.shape[:AXIS], values.shape[AXIS], values.shape[AXIS + 1 :]
@@ -108,7 +109,7 @@ def narrowed(mean: tl.tensor, DTYPE: tl.constexpr) -> tuple:
 
 @device_function
 def inverse_deviation(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    """In the dtype of eps."""
+    """1 / sqrt(variance + eps), in the dtype of eps."""
     variance = variance.to(eps.dtype) + eps
     return 1 / tl.sqrt(variance) if eps.dtype == tl.float64 else tl.rsqrt(variance)
 
@@ -127,7 +128,7 @@ def store_fields(entries: tl.tensor, field: tl.tensor, values: tl.tuple, mask: t
 
 @device_function
 def _entries(buffer: tl.tensor, table: Table, unit: tl.tensor, done: tl.tensor, AT_ONCE: tl.constexpr) -> tuple:
-    """The next terms of each unit, and which of them exist."""
+    """Pointers to the next AT_ONCE partial sums of each unit, and which of them exist."""
     term = done + tl.expand_dims(tl.arange(0, AT_ONCE), 1 - _TERMS)
     line = quotient(term, table.run)
     offsets = (
@@ -165,7 +166,9 @@ def total_moments(
     DTYPE: tl.constexpr,
     EXCHANGED: tl.constexpr,
 ) -> Moments:
-    """The fields are those of `Moments` or, if EXCHANGED, the count, mean and squared deviations in float64."""
+    """Merges each unit's partial moments. The table's fields are those of `Moments` or, if EXCHANGED, the count, the
+    mean and the sum of squared deviations in float64.
+    """
     zeros = _zeros(unit, AT_ONCE, DTYPE)
     m = Moments(zeros, zeros, zeros, zeros)
     done = table.terms * 0
@@ -205,7 +208,7 @@ def fastreg_merge_moments(
     TERMS: tl.constexpr,
     EXCHANGED: tl.constexpr,
 ) -> None:
-    """Write a table of one line: see `total_moments`."""
+    """Merges the partial moments into a table of one line, with the fields that `total_moments` reads."""
     unit, live = _units(units, UNITS)
     m = total_moments(partials, Table(start, field, pitch, run, terms), unit, TERMS, partials.dtype.element_ty, False)
     if EXCHANGED:
@@ -234,8 +237,10 @@ def fastreg_merge_sums(
     UNITS: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
-    """Add up the sums of g and of g * (x - mean), and write what is given. `totals` is a table of one line, with
-    `count` for a third field. Without `stats`, the second sums are already divided by the standard deviation."""
+    """Adds up the partial sums of g and of g * (x - mean), and writes whichever outputs are given. `totals` is a table
+    of one line, with `count` as its third field. Without `stats`, the second sums are already divided by the standard
+    deviation.
+    """
     unit, live = _units(units, UNITS)
     plain, along = total_sums(partials, Table(start, field, pitch, run, terms), unit, TERMS, partials.dtype.element_ty)
     if totals is not None:

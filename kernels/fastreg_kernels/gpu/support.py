@@ -26,7 +26,7 @@ def _ignore_captures() -> None:
 
 
 def takes_host_tensors() -> bool:
-    """Triton's interpreter does. A GPU would fault on their addresses."""
+    """Whether kernels accept CPU tensors. Only Triton's interpreter does: a GPU would fault on their addresses."""
     from fastreg_kernels.gpu import launch
 
     return launch.INTERPRETED
@@ -97,8 +97,8 @@ def slow_launches() -> str | None:
 def obstacle(device: torch.device) -> str | None:
     """Why the device cannot run the kernels, or None if it can. It draws no random numbers.
 
-    The probe has a thread of its own. Dispatch modes, fake tensors, tracers, Dynamo, memory pools and the current
-    stream all belong to a thread, so the caller's neither see the probe nor change its answer.
+    The probe runs in a thread of its own. Dispatch modes, fake tensors, tracers, Dynamo, memory pools and the current
+    stream are all thread-local, so those of the caller neither see the probe nor change its answer.
     """
     try:
         capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()

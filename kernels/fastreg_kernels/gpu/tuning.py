@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
 
 
 GPU = Tuning()
-# The interpreter's time goes by the number of programs and steps, hardly by their size.
+# The interpreter's time depends on the number of programs and steps, and hardly on their size.
 INTERPRETER = Tuning(threads=512, elementwise_vectors=8, vectors=2, row_bytes=2048, planes=32, merged=16384)
 
 current = INTERPRETER if INTERPRETED else GPU

@@ -14,13 +14,13 @@ from fastreg_kernels.cpu.memory import allocator, placeholder
 from fastreg_kernels.cpu.runtime import Kernel, Step
 
 _GRAIN = 1 << 18  # multiplications that are worth a thread
-_RUNS = 16  # of successive tasks, for each thread: within a run it knows what to prefetch
+_RUNS = 16  # a thread claims its tasks in about this many runs of neighbours, within which it can prefetch
 
 
 def _prepare(
     kernel: Kernel, problem: Problem, plan: ForwardPlan | BackwardPlan, rounds: int, tensors: dict[str, Any]
 ) -> Callable[..., None]:
-    """A function of tensors like these. Each thread has its own scratch space, and takes tasks as it becomes free."""
+    """Prepares a launch for tensors like these. Each thread has its own scratch, and takes tasks as it becomes free."""
     dtype, size = tensors["stats"].dtype, scratch_size(plan.regions(problem))
     bound = kernel.bind(
         **tensors | {"seed": placeholder(torch.int64)},
@@ -43,7 +43,7 @@ def _prepare(
         return lambda *given: run(*given, new_scratch(), new_counters().zero_())
 
     def launch(*given: Any) -> None:
-        if given[at] is None:  # any pointer does for a seed that is not read, and saves compiling a variant
+        if given[at] is None:  # the seed is not read then, and passing any pointer saves compiling a variant for None
             given = (*given[:at], given[0], *given[at + 1 :])
         for_threads(min(torch.get_num_threads(), most_threads))(*given)
 
@@ -58,13 +58,13 @@ def prepare_forward(settings: Attention, like: Forward) -> Launch:
 
 def prepare_backward(settings: Attention, like: Backward) -> Launch:
     problem, dtype = Problem.of(settings, like), like.stats.dtype
-    # What is added to a whole row does not change its softmax, so such a mask's gradient is zero.
+    # A mask that is the same for all keys does not change the softmax, so its gradient is zero and needs no sums.
     mask_sums = None
     if like.grad_mask is not None and like.grad_mask.shape[3] > 1:
         mask_sums = placeholder(dtype, *like.grad_mask.shape)
     plan = BackwardPlan.of(problem, mask_sums)
 
-    # Between rounds, sums wait in the gradients themselves, unless those would round them.
+    # Between rounds, partial sums are kept in the gradients themselves. Half types get float32 buffers for them.
     in_place, carried = like.query.dtype == dtype, [like.grad_query, like.grad_key, like.grad_value]
     if not in_place:
         carried = [placeholder(dtype, *(gradient.shape if plan.hands > 1 else (0,) * 4)) for gradient in carried]

@@ -42,13 +42,15 @@ _PEAK, _INVERSE_SUM, _ROW_SUM = range(3)  # rows of the statistics
 
 
 def _hand_of_keys(a: Any, hand: Value) -> Iterator[tuple[Value, Value]]:
-    """Loop over a hand's tiles: the first key of each, and its row in scratch space."""
+    """Loops over the key tiles of a hand (see `BackwardPlan`): each one's first key, and its row in scratch space."""
     for first_key in span(hand * KEYS, a.problem.keys, a.plan.hands * KEYS):
         yield first_key, (first_key - hand * KEYS) // a.plan.hands
 
 
 def _hand_in(a: Any, name: str, place: tuple[Value, Value, Value], sums: Matrix, rows: Value, columns: Value) -> None:
-    """Add a round's sums to the earlier ones, from (batch, head, row). The last round writes the gradient."""
+    """Adds this round's sums to those of earlier rounds, starting at `place`, which is (batch, head, row). The last
+    round writes the gradient.
+    """
     gradient, carried = (matrix_of(a, f"{kind}_{name}", *place[:2]).at(place[2]) for kind in ("grad", "carried"))
     with when(a.stage > 0):
         for row in span(0, rows):
@@ -80,7 +82,7 @@ def _load_queries(a: Any, s: SimpleNamespace, batch: Value, head: Value, first: 
 
 
 def _differentiate_softmax(a: Any, tile: Tile, s: SimpleNamespace) -> None:
-    """Turn the scores into W, and W's gradient into that of the scores."""
+    """Turns `s.scores` into W, and `s.grad_scores` from the gradient of W into that of the scores."""
     for query in span(0, tile.queries, s.scores.lanes):
         peak, inverse_sum = s.stats[_PEAK, query], s.stats[_INVERSE_SUM, query]
         kept_factor, shift = inverse_sum * a.problem.kept_scale, -inverse_sum * s.stats[_ROW_SUM, query]
@@ -114,7 +116,7 @@ def _differentiate_tile(a: Any, tile: Tile, s: SimpleNamespace, row: Value) -> N
 
 
 def _place(a: Any, turn: Value) -> tuple[Value, Value, Value, Value]:
-    """The batch, key head, hand of keys and first query of a turn. A task has one for each key head of its team."""
+    """The batch, key head, hand of keys and first query of a turn. A task has a turn for each key head of its team."""
     plan = a.plan
     task, member = turn // plan.turns, turn % plan.turns
     team, hand = task // plan.hands, task % plan.hands
@@ -125,7 +127,7 @@ def _place(a: Any, turn: Value) -> tuple[Value, Value, Value, Value]:
 
 
 def _look_ahead(a: Any, s: SimpleNamespace, turn: Value, head: Value, first: Value) -> None:
-    """What follows the tile of queries from `first`."""
+    """Queues for prefetching the rows that are needed after the tile of queries that starts at `first`."""
     (batch, key_head, hand, _), following = _place(a, turn), first + a.plan.hands * QUERIES
     s.ahead.clear()
     expect(a, s, ("grad_query",), batch, head, first, QUERIES)
@@ -140,7 +142,7 @@ def _look_ahead(a: Any, s: SimpleNamespace, turn: Value, head: Value, first: Val
 
 
 def _differentiate(a: Any, s: SimpleNamespace, turn: Value) -> None:
-    """One hand of a head's keys, with this round's hand of all the queries that read them."""
+    """One turn: the gradients from one hand of a key head's keys, and this round's hand of the queries reading them."""
     problem, hands, (batch, key_head, hand, first_query) = a.problem, a.plan.hands, _place(a, turn)
     sides = (("key", s.key, s.grad_key, problem.key_size), ("value", s.value, s.grad_value, problem.value_size))
     for first_key, row in _hand_of_keys(a, hand):

@@ -39,7 +39,7 @@ _PEAK, _SUM = 0, 1  # rows of the statistics
 
 
 def _weigh(a: Any, tile: Tile, s: SimpleNamespace, offset: Value) -> None:
-    """Turn scores into kept, unnormalised weights, and bring the sums so far to the new maximum."""
+    """Turns scores into unnormalised weights with dropout applied, and rescales the running sums to the new maximum."""
     scores, stats, out_t = s.scores, s.stats.at(0, offset), s.out_t.at(0, offset)
     for query in span(0, tile.queries, scores.lanes):
         highest = Variable(stats[_PEAK, query])
@@ -61,7 +61,7 @@ def _weigh(a: Any, tile: Tile, s: SimpleNamespace, offset: Value) -> None:
 
 
 def _place(a: Any, task: Value) -> tuple[Value, Value, Value]:
-    """A task's batch, head and first query. The longest causal panels go first."""
+    """A task's batch, head and first query. Panels go last to first, so that the longest causal ones start first."""
     panels = count(a.problem.queries, a.plan.panel)
     head = task // panels
     return head // a.problem.heads, head % a.problem.heads, (panels - 1 - task % panels) * a.plan.panel

@@ -16,8 +16,9 @@ from fastreg_kernels.cpu.simd import I32, Value, first_lanes, fma, fma_pairs, mi
 
 BAND = 8
 
-# A product's register tiles, widest first: vectors across, the usual rows, and the rows of what those leave over.
-# Sums fill 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of NEON's 32. Eight hide the latency of two FMA units.
+# The register tiles of a product, widest first: (vectors across, rows, rows of the tile for those left over). Their
+# sums fill 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of NEON's 32. Eight independent sums hide the latency
+# of two FMA units.
 _TILES = ((4, 6, 4), (2, 8, 8), (1, 8, 8)) if target.HAS_MASKS else ((1, 6, 4),)
 
 
@@ -40,14 +41,14 @@ class Matrix:
         return Matrix(self.buffer, self.across, self.down)
 
     def at(self, row: Any, column: Any = 0) -> "Matrix":
-        """The part that starts there."""
+        """The submatrix that starts at (row, column)."""
         return Matrix(self.buffer + (row * self.down + column * self.across), self.down, self.across)
 
     def splat(self, number: Any) -> Value:
         return splat(number, self.buffer.element, self.lanes)
 
     def __getitem__(self, place: Any) -> Value:
-        """The vector from (row, column)."""
+        """Loads the vector that starts at (row, column)."""
         return self.at(*place).buffer.load(0, lanes=self.lanes)
 
     def __setitem__(self, place: Any, vector: Value) -> None:
@@ -55,7 +56,7 @@ class Matrix:
 
 
 class Lookahead:
-    """Rows of tensors that will soon be read or written. Each register tile of a product prefetches one as it computes.
+    """A queue of rows that will soon be read or written. Each register tile of a product prefetches one of them.
 
     This saves a tenth of the time on short sequences. Rows beyond the capacity are left out.
     """
@@ -71,7 +72,7 @@ class Lookahead:
         self._taken.value = self._expected.value = integer(0)
 
     def expect(self, matrix: Matrix, rows: Value, columns: Value) -> None:
-        """The rows may lie outside the tensor."""
+        """Queues the matrix's first rows. They may lie outside the tensor, since a prefetch cannot fault."""
         for row in span(0, minimum(self._CAPACITY - self._expected.value, rows)):
             self._starts[self._expected.value] = matrix.at(row).buffer.address
             self._lengths[self._expected.value] = columns * matrix.buffer.dtype.itemsize
@@ -148,14 +149,14 @@ def transpose(result: Matrix, source: Matrix, rows: Any, columns: Any) -> None:
 
 
 def pair_columns(result: Matrix, source: Matrix, rows: Value, columns: Value) -> None:
-    """Put each two neighbours in a row, which have to be bfloat16 values, in one element. It may work in place."""
+    """Packs each two neighbours in a row, which must be exact in bfloat16, into one element. It may work in place."""
     for row in span(0, round_up(rows, BAND)):
         for column in span(0, columns, source.lanes):
             result.at(row).buffer.view(torch.int16).store(column, source[row, column].view(I32) >> 16)
 
 
 def pair_rows(matrix: Matrix, rows: Value, columns: Value) -> None:
-    """The same for neighbours in a column, in place."""
+    """Like `pair_columns`, for neighbours in a column. It works in place."""
     for row in span(0, rows, 2):
         for column in span(0, columns, matrix.lanes):
             low, high = (matrix[row + i, column].view(I32) for i in range(2))
@@ -163,7 +164,7 @@ def pair_rows(matrix: Matrix, rows: Value, columns: Value) -> None:
 
 
 class Product(NamedTuple):
-    adds: bool = False  # to what the result holds
+    adds: bool = False  # whether it adds to the result, and does not overwrite it
     factor: Any = None
     paired: bool = False  # whether the factors come from `pair_columns` and `pair_rows`, which doubles the speed
 

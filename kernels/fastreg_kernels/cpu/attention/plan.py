@@ -10,8 +10,8 @@ from fastreg_kernels.cpu.simd import LANES
 from fastreg_kernels.noise import terms
 
 QUERIES, KEYS = 64, 128  # of a tile
-_TASKS = 64  # wanted, so as to fill that many cores
-_PANEL = 4  # the most tiles of queries in a forward task, which share each copy of the keys
+_TASKS = 64  # the number of tasks to aim for, so as to fill that many cores
+_PANEL = 4  # the most query tiles in one forward task. They share each copy of the keys
 
 Regions = dict[str, tuple[Any, Any]]  # the rows and columns of each scratch matrix
 
@@ -24,7 +24,7 @@ class Strides(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor | None) -> "Strides":
-        """Zero along an axis that broadcasts."""
+        """The tensor's strides, with 0 along an axis that broadcasts."""
         if tensor is None:
             return cls(0, 0, 0, 0)
         return cls(*(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)))
@@ -58,7 +58,7 @@ def count(size: Any, part: Any) -> Any:
 
 
 def pitch(columns: Any) -> Any:
-    """An odd number of cache lines, so that a column spreads over all the cache's sets."""
+    """The row stride of a scratch matrix: an odd number of cache lines, so that a column uses all the cache's sets."""
     return round_up(columns, LANES) | LANES
 
 
@@ -70,7 +70,7 @@ class ForwardPlan(NamedTuple):
     """A task is a panel of one head's queries, with all the keys."""
 
     tasks: int
-    panel: int  # queries
+    panel: int  # the queries in a task
 
     @classmethod
     def of(cls, problem: Problem) -> "ForwardPlan":
@@ -91,11 +91,13 @@ class ForwardPlan(NamedTuple):
 
 
 class BackwardPlan(NamedTuple):
-    """Heads that add to one gradient, of a key or of the mask, form a team and take turns within a task.
+    """How backward is divided. Heads that add to the same gradient, of a key or of the mask, form a team. They run one
+    after another within a task, each as one turn.
 
-    If teams are few, the tiles of queries and of keys are each dealt into `hands`. In round r, a task takes hand h of
-    the keys and hand h + r of the queries. So no two tasks of a round share a row of any gradient, every sum has a
-    fixed order, and nothing is computed twice. Dealing, unlike cutting, gives causal tasks equal work.
+    If there are few teams, the tiles of queries and of keys are each dealt round-robin into `hands` sets, like cards.
+    In round r, a task takes hand h of the keys and hand h + r of the queries. So no two tasks of a round share a row of
+    any gradient, every sum has a fixed order, and nothing is computed twice. Unlike contiguous ranges, dealt hands give
+    causal tasks equal work.
     """
 
     tasks: int  # in each round
@@ -109,7 +111,8 @@ class BackwardPlan(NamedTuple):
         team_batches = problem.batches if grad_mask is not None and grad_mask.shape[0] == 1 else 1
         team_key_heads = key_heads if grad_mask is not None and grad_mask.shape[1] == 1 else 1
         teams = problem.batches // team_batches * (key_heads // team_key_heads)
-        # Each round copies every row again, which costs a third more at hands of 128. More teams justify less of that.
+        # Each round copies every row again, which costs a third more with hands of 128 keys. The more teams there are,
+        # the less that extra parallelism is needed, so the hands get larger.
         tiles = count(min(problem.queries, problem.keys), KEYS)
         hands = count(tiles, max(count(tiles, count(_TASKS, teams)), round(teams**0.5)))
         return cls(teams * hands, hands, team_batches * team_key_heads, team_key_heads)

@@ -1,4 +1,4 @@
-"""What both directions do with a tile.
+"""What the forward and the backward kernel both do with a tile of scores.
 
 Tiles are transposed: a row is a key and a lane is a query. So the softmax needs no sums across lanes, keys and values
 are read an element at a time whatever their size, and a lane's Philox block decides eight successive rows.
@@ -50,19 +50,23 @@ def matrix_of(a: Any, name: str, batch: Value, head: Value) -> Matrix:
 
 
 def is_paired(a: Any) -> bool:
-    """Whether products of two inputs run in bfloat16, where they are exact. Weights would have to be rounded."""
+    """Whether products of two inputs use the bfloat16 dot-product instruction, for which they need no rounding.
+    Products with the softmax weights never do, since those would have to be rounded.
+    """
     return target.HAS_BFLOAT16_PAIRS and a.query.dtype == torch.bfloat16
 
 
 def scales(a: Any) -> tuple[Any, Any]:
-    """The factors of the queries and of their products. A scaled query would no longer be a bfloat16 value."""
+    """Where the scale goes: (factor for the queries, factor for the scores). In bfloat16 pairs it goes on the scores,
+    because a scaled query would no longer be exact in bfloat16.
+    """
     return (None, a.problem.scale) if is_paired(a) else (a.problem.scale, None)
 
 
 def expect(
     a: Any, s: SimpleNamespace, names: tuple[str, ...], batch: Value, head: Value, first: Any, rows: Any
 ) -> None:
-    """Have up to `rows` rows from `first` of each tensor prefetched."""
+    """Queues up to `rows` rows of each named tensor, from row `first`, for prefetching."""
     for name in names:
         length = a.problem.keys if name.endswith(("key", "value")) else a.problem.queries
         size = a.problem.key_size if name.endswith(("query", "key")) else a.problem.value_size
@@ -95,7 +99,9 @@ def _any_visible(mask: Matrix, tile: Tile) -> Value:
 
 
 def scored(a: Any, tile: Tile, s: SimpleNamespace, key: Matrix, query_t: Matrix) -> Iterator[None]:
-    """A loop of one turn, with the tile's masked scores in `s.scores`, or of none if they are all hidden."""
+    """Computes the tile's masked scores into `s.scores` and yields. At run time, the body of the caller's `for` is
+    skipped if all the scores are hidden.
+    """
     problem, lanes, visible = a.problem, s.scores.lanes, Variable(tile.keys > 0)
     if a.mask is not None:
         with when(visible.value):
@@ -132,13 +138,14 @@ def _draw(a: Any, tile: Tile, query: Value, words: Matrix, lanes: int) -> None:
 
 
 def pairs_of_keys(a: Any, s: SimpleNamespace, tile: Tile, query: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """Loop over the tile's rows and padding two at a time, with dropout's decisions in both for a vector of queries.
+    """Loops over the tile's keys, padding included, two at a time. Yields the first key, and dropout's decisions at
+    both keys for a vector of queries.
 
-    Philox runs first, in a loop of its own: with the exponential it would spill AVX2's registers.
+    Philox runs first, in a loop of its own. In one loop with the exponential it would spill AVX2's registers.
     """
     lanes, threshold = s.scores.lanes, a.problem.threshold
     at_once = lanes if target.HAS_MASKS else 8
-    with when(threshold != 0):  # or else any word keeps its weights
+    with when(threshold != 0):  # with a threshold of 0, any words keep all the weights
         for lane in span(0, lanes, at_once):
             _draw(a, tile, query + lane, s.words.at(0, lane), at_once)
     for key in span(0, round_up(tile.keys, BAND), 2):

@@ -12,7 +12,8 @@ from fastreg_kernels.cpu.augment.geometry import clamp
 from fastreg_kernels.cpu.buffer import Buffer
 from fastreg_kernels.cpu.simd import F64, Value, where
 
-_UNUSED = torch.zeros(spec.SOURCE, dtype=torch.int64, device="cpu")  # stands for absent tensors, which add no variant
+# This is passed in place of absent tensors, which saves compiling variants for None.
+_UNUSED = torch.zeros(spec.SOURCE, dtype=torch.int64, device="cpu")
 
 
 class Source(NamedTuple):
@@ -43,7 +44,7 @@ class Picture(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Along one axis, in float64, which holds the products of these integers exactly."""
+    """A RESIZE box along one axis. It is in float64, which holds the products of these integers exactly."""
 
     start: Value
     length: Value
@@ -53,7 +54,7 @@ class Box(NamedTuple):
 
 
 def describe(batch: Batch, table: Tensor) -> tuple[str, dict[str, Any]]:
-    """The layout of x, and the arguments."""
+    """The layout of x, as `taps` names it, and the kernel's arguments for the batch."""
     _, channels, height, width = batch.x.shape
     image_stride, channel_stride, row_stride, column_stride = batch.x.stride()
     row_stride, column_stride = row_stride * (height > 1), column_stride * (width > 1)

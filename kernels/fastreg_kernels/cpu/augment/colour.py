@@ -76,7 +76,7 @@ def value_range(planes: Planes) -> Limits:
 
 
 def moments(planes: Planes, channel: Value, pivot: Value) -> tuple[Value, Value]:
-    """The mean and the mean square of a plane less the pivot."""
+    """The mean and the mean square of x - pivot over one plane."""
     sums, squares = Variable(splat(0, F64)), Variable(splat(0, F64))
     for i in planes.vectors():
         offset = where(first_lanes(planes.pixels - i), planes.plane(channel).load(i), pivot).to(F64) - pivot.to(F64)
@@ -107,7 +107,9 @@ def saturate(planes: Planes, factor: Value, limits: Limits) -> None:
 
 
 def _turn_hue(planes: Planes, turns: Value) -> None:
-    """Keeps each pixel's greatest and least channel. A channel lies between them by its distance from the hue."""
+    """Rotates the hue. Each pixel keeps its greatest and least channel value, and each channel's new value lies between
+    them according to its distance from the new hue.
+    """
 
     def turned(red: Value, green: Value, blue: Value) -> list[Value]:
         top = maximum(maximum(red, green), blue)

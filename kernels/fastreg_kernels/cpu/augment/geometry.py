@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """One input coordinate, from a position in the crop."""
+    """One input coordinate, as an affine function of the row and column in the crop."""
 
     per_row: Value
     per_column: Value
@@ -82,7 +82,7 @@ def _cos_sin(angle: Value) -> tuple[Value, Value]:
 
 
 def affine(a: Any, values: Buffer) -> tuple[Affine, Affine]:
-    """The input row and column: flip, offset, zoom, shear, shift and rotation, multiplied out in float64."""
+    """The maps to the input's row and column: flip, offset, zoom, shear, shift and rotation, composed in float64."""
 
     def zoomed(crop: Value, size: Value, flip: int, offset: int, zoom: int) -> tuple[Value, Value, Value]:
         centre, factor, flipped = (size - 1).to(F64) * 0.5, values[zoom].to(F64), values[flip] < 0

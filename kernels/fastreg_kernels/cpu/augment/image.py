@@ -25,7 +25,7 @@ from fastreg_kernels.cpu.staging import staged
 
 _BAND_VALUES = 4096  # half of a small first-level cache
 _VALUES_PER_THREAD = 16384
-_RUNS = 4  # the fewest that a share is claimed in
+_RUNS = 4  # a worker's share of the bands is claimed in at least this many runs
 _COUNTER_STRIDE = 8  # a cache line
 
 
@@ -61,7 +61,7 @@ def _channel_terms(a: Any, channel: Value, sample: tuple[Value, Value]) -> tuple
 
 
 def _fetch_output(a: Any, n: Value, top: Value, group: int, depth: int, channel: Value, column: Value) -> None:
-    """As much of a band's output as a resize makes with this column."""
+    """Prefetches the part of a band's output that corresponds to one column of the resize."""
     for k in range(group):
         y = _output(a, n, channel + k // depth, depth, top)
         y.prefetch((column * depth + k % depth) * resize.ROWS)
@@ -87,8 +87,10 @@ def _erase(a: Any, n: Value, values: Buffer, depth: int, top: Value, bottom: Val
 
 
 def _bands(a: Any, worker: Value) -> Iterator[Value]:
-    """Images differ in their work, so a worker that has done its share helps with the next ones. The shares lie far
-    apart: threads that write side by side would each clear the same huge page."""
+    """Loops over the bands that this worker takes: first its own share, then what is left of the others', since images
+    differ in their work. The shares lie far apart, because threads that write side by side would each clear the same
+    huge page.
+    """
     shape, units = a.shape, a.shape.images * a.shape.bands
     for k in span(0, shape.workers):
         share = (worker + k) % shape.workers

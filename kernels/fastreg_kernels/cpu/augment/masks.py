@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 
 
 def _move_back(a: Any, n: Value, pixels: tuple[Value, Value]) -> tuple[tuple[Value, Value], Value]:
-    """The rows and columns before the policy, and -1 where the trace has left the image."""
+    """Traces pixels back through the policy. Returns their rows and columns, and -1 where one has left the image."""
     row, column = Variable(minimum(pixels[0], a.shape.height - 1)), Variable(pixels[1])
     outside = Variable(splat(0, F32))
     for k in span(0, a.given.operations):

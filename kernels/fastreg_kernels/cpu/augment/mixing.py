@@ -76,7 +76,7 @@ def mix(x: Tensor, shares: Tensor, centres: Tensor | None, y: Tensor, kept: Tens
     images, channels, height, width = x.shape
     planes, depth = (channels, 1) if x.is_contiguous() else (1, channels)
     size = height * width * depth
-    bands = min(height, max(1, size // _BAND_VALUES))  # of rows, so that a few large images fill many cores
+    bands = min(height, max(1, size // _BAND_VALUES))  # bands of rows, so that a few large images fill many cores
     sizes = {"bands": bands, "images": images, "planes": planes, "height": height, "width": width, "depth": depth}
     prefer_huge_pages(y)
     launch = _mix(centres is not None).bind(x=x, shares=shares, centres=centres, y=y, kept=kept, **sizes)

@@ -28,7 +28,7 @@ from fastreg_kernels.cpu.simd import (
 
 _MARGIN = 3  # a framed copy has one pixel of CVAL before each row and column, and two after
 _TOP_LEVEL = spec.LEVELS - 1
-_HISTOGRAMS = 4  # neighbours count in separate ones, or each would wait for the last one's store
+_HISTOGRAMS = 4  # neighbouring pixels use different histograms, or each count would wait for the last store
 
 
 def scratch_size(channels: int, height: int, width: int) -> int:
@@ -36,12 +36,12 @@ def scratch_size(channels: int, height: int, width: int) -> int:
 
 
 def _framed(a: Any, spare: Buffer, channel: Value, row: Value | int) -> Buffer:
-    """The copy, from this row's first pixel."""
+    """The framed copy of a channel, starting at this row's first pixel."""
     return spare + ((channel * (a.shape.height + _MARGIN) + row + 1) * (a.shape.width + _MARGIN) + 1)
 
 
 def _frame(a: Any, planes: Planes, spare: Buffer) -> None:
-    """What it writes past a row's end is overwritten later."""
+    """Copies the planes into `spare` with a frame of CVAL. What it writes past a row's end is overwritten later."""
     height, width, cval = a.shape.height, a.shape.width, a.table[spec.CVAL]
     for channel in span(0, planes.channels):
         colour.fill(_framed(a, spare, channel, -1) + -1, width + _MARGIN + 1, cval)
@@ -54,7 +54,7 @@ def _frame(a: Any, planes: Planes, spare: Buffer) -> None:
 
 
 def moved(a: Any, operation: Buffer, pixels: tuple[Value, Value]) -> list[Value]:
-    """The row and column that these pixels read, from -1 to the size. Without BILINEAR they are whole."""
+    """The source row and column of these pixels, clamped to [-1, size]. Without BILINEAR they are whole numbers."""
     smooth, found = has(a, spec.BILINEAR), []
     for first, size in ((spec.SOURCE_ROW, a.shape.height), (spec.SOURCE_COLUMN, a.shape.width)):
         at = fma(pixels[0], operation[first], fma(pixels[1], operation[first + 1], operation[first + 2]))
@@ -94,7 +94,7 @@ def _sharpen(a: Any, planes: Planes, spare: Buffer, factor: Value, limits: Limit
 
 
 def _level(x: Value, limits: Limits) -> Value:
-    """The nearest one. NaN has level 0."""
+    """The nearest of the LEVELS levels to x. NaN has level 0."""
     level = call("floor", fma(x - limits[0], _TOP_LEVEL / (limits[1] - limits[0]), 0.5))
     return minimum(where(level > 0, level, 0), _TOP_LEVEL)
 
@@ -110,8 +110,8 @@ def _stretch(planes: Planes, limits: Limits) -> None:
 
 
 def _equalize(planes: Planes, spare: Buffer, limits: Limits) -> None:
-    """As Pillow: a level becomes the number of pixels below it, in steps of 1 / 255 of those below the highest."""
-    size = (_HISTOGRAMS + 1) * spec.LEVELS  # lanes past the image count in one of their own
+    """Pillow's equalize: a level becomes 255 * (pixels below it) / (pixels below the highest level), in integers."""
+    size = (_HISTOGRAMS + 1) * spec.LEVELS  # the extra histogram takes the lanes past the image's end
     counts, new_levels = stack_buffer(torch.int32, size), stack_buffer(torch.float32, size)
     places, highest, below = spare.view(torch.int32), Variable(splat(0, I64, None)), Variable(splat(0, I64, None))
     for i in span(0, size, LANES):

@@ -109,7 +109,7 @@ def _design(a: Any, box: Box, taps: Filter, count: Value) -> None:
 def _mean(
     taps: Filter, output: Value, source: Buffer, stride: Value, load: Callable[[Buffer], list[Value]]
 ) -> list[Value]:
-    """Of the vectors that `load` finds at each of an output's taps."""
+    """The weighted mean, over one output's taps, of the vectors that `load` reads at each tap."""
     at = Variable(taps.first[output].to(I64) * stride)
     means = [Variable(x) for x in load(source + at.value)]
     for tap in span(taps.outputs + output, taps.outputs * taps.counts[output], taps.outputs):
@@ -144,7 +144,7 @@ def _transposed(square: Buffer, stride: int) -> list[Value]:
 
 
 def _fetch(source: Picture, rows: Filter, top: Value, strip: Strip) -> None:
-    """Start to load an image's first strip. Later ones are fetched during the one before."""
+    """Prefetches an image's first strip. Each later strip is prefetched while the one before it is combined."""
     ends = rows.first[top], rows.first[top + (ROWS - 1)]
     for run in span(0, strip.runs):
         values = source.values + (run * source.channel_stride + strip.left * source.column_stride)
@@ -216,8 +216,8 @@ def band(
 ) -> None:
     """Fills the planes with these rows of image n, taking `group` channels at once.
 
-    The filters stay in `spare` from one band of an image to the next. `meanwhile` is called with the first
-    channel of a group and each column, amid arithmetic that hides a prefetch.
+    The filters stay in `spare` from one band of an image to the next. `meanwhile(channel, column)` is called for each
+    column of each group, so that the caller can prefetch while the arithmetic runs.
     """
     source, width, tile = batches.picture(a, n), a.shape.width, stack_buffer(torch.float32, ROWS * _RUN)
     down, across, rest = _filters(a, source, spare)

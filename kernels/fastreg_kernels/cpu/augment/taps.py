@@ -29,7 +29,7 @@ def fetch(bases: list[Buffer], offsets: Buffer, word: ir.Type) -> list[Value]:
 
 
 def _unpack(words: Value, dtype: torch.dtype) -> list[Value]:
-    """The elements in each lane, first in memory first, as float32."""
+    """Splits each lane's word into its elements, in memory order, as float32."""
     if words.element == I64:
         halves = [shuffle(range(half, 2 * LANES, 2), words.view(I32)) for half in (0, 1)]
         return [value for half in halves for value in _unpack(half, dtype)]
@@ -75,7 +75,7 @@ def _joined(vectors: list[Value]) -> tuple[Value, Value]:
 
 
 def load(base: Buffer, pixel: Value, left: Value, depth: int) -> list[Value]:
-    """Each of 1 or 3 interleaved channels of consecutive pixels, of which `left` remain."""
+    """Loads consecutive pixels with 1 or 3 interleaved channels, as one vector per channel. `left` pixels remain."""
     parts = [base.load(pixel * depth + k * LANES, first_lanes(left * depth - k * LANES)).to(F32) for k in range(depth)]
     return parts if depth == 1 else [shuffle(range(channel, 3 * LANES, 3), *_joined(parts)) for channel in range(3)]
 

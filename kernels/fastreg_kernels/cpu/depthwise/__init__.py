@@ -21,7 +21,7 @@ from fastreg_kernels.cpu.simd import LANES
 from fastreg_kernels.depthwise import Backward, Depthwise, Forward, Launch
 
 _GRAIN = 1 << 17  # multiplications that are worth a thread
-_FINISHED = 1024  # the same for vectors of partial sums
+_FINISHED = 1024  # vectors of partial sums that are worth a thread
 
 
 def _plan(settings: Depthwise, x: Tensor, backward: bool) -> Plan:
@@ -31,7 +31,9 @@ def _plan(settings: Depthwise, x: Tensor, backward: bool) -> Plan:
 def _sweep(
     build: Callable[..., Kernel], settings: Depthwise, plan: Plan, rows: int, tensors: dict[str, Any]
 ) -> Callable[..., Any]:
-    """A function of tensors like these. It returns the partial sums, of which each split has `rows` rows."""
+    """Prepares the sweep for tensors like these. The launch returns the partial sums, with `rows` rows for each
+    split.
+    """
     head, tail, dtype = settings.head(), settings.tail(), torch.promote_types(tensors["x"].dtype, torch.float32)
     partials, positions = placeholder(torch.float64, plan.splits, rows, plan.channels), plan.out_height * plan.out_width
     bound = build((head.norm, head.post), (tail.norm, tail.post), not plan.staged).bind(
@@ -78,7 +80,7 @@ def prepare_forward(settings: Depthwise, like: Forward) -> Launch:
         return averaging
 
     def of_head(t: Any) -> Any:
-        return forward_tensors(t.x, t[3:8], t.x, t.stats)  # these stages write no output
+        return forward_tensors(t.x, t[3:8], t.x, t.stats)  # x fills y's slot, as these stages write no output
 
     def of_tail(t: Any) -> Any:
         return forward_tensors(t.z, t[8:13], t.y, t.stats[1])
@@ -113,7 +115,8 @@ def prepare_backward(settings: Depthwise, like: Backward) -> Launch:
         grads = t.grad_head_weight, t.grad_head_bias
         return backward_tensors(t.grad_x, t.x, (t.head_weight, t.head_bias), t.stats, t.grad_x, grads)
 
-    # With batch statistics, the chain's first stages only sum. They are the same sums for running ones.
+    # For a "batch" norm, the chain's REDUCE and FINISH stages only compute sums. A "running" tail needs the same sums
+    # for its parameters' gradients, so it runs these stages as if it were "batch".
     sums = tail.norm == "batch" or like.grad_tail_weight is not None or like.grad_tail_bias is not None
     reduce = stages_of(tail._replace(norm="batch"), REDUCE | FINISH, of_tail(like)) if sums else None
     plan, tail_sums = _plan(settings, like.x, True), placeholder(torch.float64) if sums else None

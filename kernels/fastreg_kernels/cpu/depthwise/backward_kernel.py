@@ -1,7 +1,8 @@
 """The backward kernel: from the tail's output to the head's activation in one sweep, and then the parameters' sums.
 
-It goes by the rows of x. The ring holds z's gradient, which gives both the gradient of the head's output and, with that
-output recomputed, the filters'. With a stride of 2, even and odd columns meet different taps, so they take turns.
+It loops over the rows of x. The ring holds z's gradient, which gives both the gradient of the head's output and, with
+that output recomputed, that of the filters. With a stride of 2, even and odd columns meet different taps, so they are
+handled one after the other.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from fastreg_kernels.cpu.formulas import activate, differentiate, norm_gradient,
 from fastreg_kernels.cpu.runtime import Body, kernel
 from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, fma, maximum, minimum, splat, where
 
-SUMS = 3  # rows that a split leaves in `a.partials` before its taps': the head's two, as a chain's, and the bias's
+SUMS = 3  # a split's rows in `a.partials` before those of the taps: the head norm's two sums, and the bias's gradient
 
 
 def _prepare(head: Side, tail: Side, a: Any, block: Block) -> None:
@@ -49,9 +50,9 @@ def _fill(tail: Side, a: Any, block: Block, row: Value, grad_y: Rows, z: Any) ->
 
 
 def _through_head(head: Side, a: Any, s: Workspace, block: Block, row: Value, x: Rows, grad_x: Rows) -> None:
-    """Take the first line's gradients back through the activation, and put the head's output in the second.
+    """Takes the gradients in `s.lines[0]` back through the head, and recomputes the head's output into `s.lines[1]`.
 
-    A "batch" norm's gradient waits for the sums, so the chain finishes it.
+    The gradient of a "batch" norm needs the complete sums, so the chain's kernel finishes it afterwards.
     """
     k, x_row, grad_row = block.coefficients("head"), x.row(row), grad_x.row(row)
     plain, weighted = (Variable(splat(0, s.rings.element)) for _ in range(2))
@@ -82,7 +83,7 @@ def _visit(head: Side, tail: Side, stages: list, a: Any, s: Workspace, block: Bl
         return minimum(((row + p.padding) >> shift) + 1, p.out_height)
 
     def windows(row: Value) -> Iterator[tuple[Value, Window, Value]]:
-        """Loop over the first columns that differ in their taps, with how many columns are like each."""
+        """For each column offset within the stride, yields the offset, its Window and how many columns have it."""
         for phase in span(0, p.stride):
             column, left = (phase + p.padding) >> shift, (phase + p.padding) & shift
             taps, tap = (p.size - left + shift) >> shift, (row + p.padding - lowest(row) * p.stride) * p.size + left

@@ -46,7 +46,7 @@ def _visit(head: Side, tail: Side, stages: list, a: Any, s: Workspace, block: Bl
     p, line, place = a.plan, s.lines[0], (block, band)
 
     def reach(row: Value) -> Value:
-        """The rows of x before this one are enough for that row of z."""
+        """This row of z needs only the rows of x before the returned one."""
         return minimum(row * p.stride - p.padding + p.size, p.height)
 
     filled = Variable(where(band.starts_unit, maximum(band.top * p.stride - p.padding, 0), reach(band.top - 1)))
@@ -128,7 +128,9 @@ def _merge_moments(a: Any, channel: Value, mask: Value) -> None:
 
 
 def _finish(head: Side, tail: Side, a: Any, channel: Value) -> None:
-    """A "batch" tail's running statistics are left to the chain, which applies it."""
+    """Updates or records the norms' statistics. The running statistics of a "batch" tail are left to the chain's
+    kernel, which applies that tail.
+    """
     mask = first_lanes(a.plan.channels - channel)
     if head[0]:
         (norm.update_running if head[0] == "batch" else norm.record_running)(_arguments(a, "head"), channel, mask)

@@ -14,9 +14,10 @@ from fastreg_kernels.cpu.chain.stages import REDUCE
 
 
 def stages_of(chain: Chain, stages: int, like: Forward | Backward) -> Callable[..., Tensor]:
-    """A function of such tensors that returns the partial sums, whose first two rows have the totals.
+    """Prepares these stages for tensors like `like`. The launch returns the partial sums, with the totals in the first
+    two rows.
 
-    Without REDUCE among the stages, it takes the totals as well.
+    If REDUCE is not among the stages, the launch takes the totals as its second argument.
     """
     chained = Pass(chain, like)
     run = chained.staged(stages)

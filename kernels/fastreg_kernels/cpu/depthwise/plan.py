@@ -16,10 +16,10 @@ STATE = 16  # vectors that a block has for its coefficients and sums
 
 _TASKS = 48
 _FEW_TASKS = 16  # with fewer splits than this, channels are divided even though that shortens the runs in memory
-_SPLIT_POSITIONS = (512, 8192)  # enough to pay for a split's sums, and few enough to add up in float32
-_PIECE_ROWS = 16  # to pay for the rows that two pieces both read
+_SPLIT_POSITIONS = (512, 8192)  # the fewest that repay a split's sums, and the most to add up in float32
+_PIECE_ROWS = 16  # the fewest rows in a piece, since neighbouring pieces both read the rows at their border
 _GROUP_BLOCKS = 4
-_RING_VECTORS = 6144  # of a group: they stay in the second cache
+_RING_VECTORS = 6144  # the most for a group's rings, so that they stay in the L2 cache
 _BAND_POSITIONS = 64
 _STAGED_POSITIONS = 256
 
@@ -36,14 +36,14 @@ class Plan(NamedTuple):
     padding: int
     planar: int  # whether the tensors are contiguous, rather than channels last
     blocks: int
-    group: int  # blocks
+    group: int  # blocks in a group
     groups: int
-    pieces: int  # of a map
+    pieces: int  # pieces in a map
     splits: int
-    band: int  # output rows
+    band: int  # output rows in a band
     ring_rows: int  # a power of two
     # Scratch space, in vectors:
-    pitch: int  # of a ring's rows
+    pitch: int  # from one row of a ring to the next
     ring: int  # from one block's ring to the next. Where a band is a whole unit, they share one
     rings: int
     line: int  # a row of results, with room for the last tile

@@ -15,10 +15,10 @@ from fastreg_kernels.cpu.runtime import Body
 from fastreg_kernels.cpu.simd import LANES, Value, first_lanes, maximum, minimum, splat, where
 from fastreg_kernels.cpu.staging import staged
 
-START, SWEEP, MERGE = range(3)  # a kernel's stages, of one task, one for each thread, and one for each block
+START, SWEEP, MERGE = range(3)  # a kernel's stages. START has one task, SWEEP one per thread, and MERGE one per block
 
-_COEFFICIENTS = {"head": 0, "tail": 3}  # where a block's state has them: the head needs no tilt or offset
-_SUMS = 8  # and three vectors of float64
+_COEFFICIENTS = {"head": 0, "tail": 3}  # their offsets in a block's state. The head needs no tilt or offset
+_SUMS = 8  # the offset in a block's state of three float64 vectors of sums
 
 
 def get(vectors: Buffer, index: Any) -> Value:
@@ -35,7 +35,7 @@ def zero(vectors: Buffer, count: Any) -> None:
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
-    """What a tensor of this dtype would give back."""
+    """The value, rounded as if it had been stored in a tensor of this dtype."""
     slot = stack_buffer(dtype, LANES)
     slot.store(0, value)
     return slot.load(0)
@@ -57,8 +57,8 @@ def as_chain(a: Any, side: str, **more: Any) -> Any:
 class Block:
     """A vector of channels, and what a thread keeps for it.
 
-    The last block starts early enough to be whole. The channels that it repeats get the same bits twice, and no access
-    to a map needs a mask.
+    The last block is moved back so that all its lanes are real channels. The channels that it repeats get the same bits
+    twice, and no access to a map needs a mask.
     """
 
     def __init__(self, a: Any, space: "Workspace", index: Value, slot: Value) -> None:
@@ -102,7 +102,7 @@ class Band(NamedTuple):
 
     @property
     def starts_unit(self) -> Value:
-        """If so, the ring has nothing yet."""
+        """Whether this is its unit's first band, at which the ring is still empty."""
         return self.top == self.first
 
 
@@ -112,17 +112,17 @@ def units_of(plan: Any, split: Value) -> tuple[Value, Value]:
 
 
 def first_row(plan: Any, unit: Value) -> Value:
-    """Of z, counting through all samples."""
+    """The unit's first row of z, counting the rows of all samples together."""
     return unit * plan.out_height // plan.pieces
 
 
 def _counter(a: Any) -> Buffer:
-    """Of the tasks that are taken. It has the first vector of the scratch space."""
+    """The count of the tasks that have been claimed. It is in the first vector of the scratch space."""
     return a.scratch.view(torch.int64)
 
 
 def in_stages(sweep: Callable[[Any, "Workspace"], None], finish: Callable[[Any, Value], None]) -> Body:
-    """A kernel body. `finish` gets the first of a vector of channels."""
+    """A kernel body that runs START, SWEEP or MERGE. `finish` gets the first channel of each block."""
 
     @staged
     def run(a: Any, begin: Value, end: Value) -> None:
@@ -198,7 +198,7 @@ class Rows:
         maps, coming = tensor + band.sample * area * p.channels, bottom * self._width
         if stage is None:
             self._map = maps + block.channel
-            # A sole group's blocks share out the next band in the order of memory, whoever will use which part.
+            # With one group, its blocks divide the next band in memory order to prefetch it, not by channel.
             share = p.band * (1 if small else p.stride) * self._width
             self._coming = maps + (coming * p.channels + block.channel * where(p.groups == 1, share, 1))
             self._inner = where(p.groups == 1, LANES, p.channels)
@@ -211,7 +211,7 @@ class Rows:
         self._prefetched = Variable(integer(0))
 
     def row(self, index: Value) -> Callable[[Value], Buffer]:
-        """From a column to its vector."""
+        """A function from a column of this row to the address of its vector."""
         if self._stage is None:
             start, step = self._map + index * self._width * self._plan.channels, self._plan.channels
         else:
@@ -219,7 +219,7 @@ class Rows:
         return lambda column: start + column * step
 
     def prefetch(self) -> None:
-        """Another TILE vectors of the next band. It is called amid the arithmetic, which hides the wait."""
+        """Prefetches another TILE vectors of the next band. Calling it amid the arithmetic hides the wait."""
         done = self._prefetched.value
         if self._stage is None:
             start, self._prefetched.value = self._coming + done, done + TILE * self._inner

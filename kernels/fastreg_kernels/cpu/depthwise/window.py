@@ -31,7 +31,7 @@ def _rows(block: Block, w: Window, first: Value) -> Iterator[list[tuple[Value, l
 
     A row is unrolled, so that neighbouring taps share their loads.
     """
-    # Backward, which runs leftwards, meets every other tap where the stride is 2.
+    # In backward, where `direction` is negative, a stride of 2 uses every other tap, so half sizes occur too.
     for taps in SIZES if w.direction > 0 else sorted({*SIZES, *(size // 2 + i for size in SIZES for i in (0, 1))}):
         with when(w.taps == taps):
             for row in span(w.top, w.bottom):
@@ -51,7 +51,7 @@ def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
 def correlate(
     block: Block, w: Window, results: Value, initial: Value, line: Buffer, step: Any, ahead: Callable[[], None]
 ) -> None:
-    """Put the results `step` apart in the line. `ahead` runs for each tile."""
+    """Computes `results` sums over the window, and puts them `step` apart in `line`. `ahead` runs before each tile."""
     for first in span(0, results, TILE):
         ahead()
         sums = [Variable(initial) for _ in range(TILE)]
@@ -66,7 +66,9 @@ def correlate(
 def add_filter_sums(
     block: Block, w: Window, results: Value, line: Buffer, step: Any, ahead: Callable[[], None]
 ) -> None:
-    """Add to each tap the products of what it meets with the line's vectors, which are zero past the last."""
+    """Accumulates the filters' gradient: adds to each tap the products of the ring's vectors that it meets with the
+    line's vectors. Those are zero past the last result.
+    """
     for first in span(0, results, TILE):
         ahead()
         factors = [get(line, (first + j) * step) for j in range(TILE)]

@@ -22,8 +22,8 @@ from fastreg_kernels.rows import Backward, Forward, Launch, Rows
 _UNIT = 1 << 14  # elements that are worth a thread
 _CORES = 64  # the most that the tasks are meant to fill
 _FEWEST_SPLITS = 8  # where the rows are few and long
-_CHEAP_SPLIT = 32  # rows that are worth clearing and merging two lines of sums
-_LONGEST_SPLIT = 128  # bounds the rounding of those sums
+_CHEAP_SPLIT = 32  # rows in a split that repay clearing and merging its two lines of sums
+_LONGEST_SPLIT = 128  # the most rows in a split, which bounds the rounding error of those sums
 _AHEAD = 4096  # elements that cover the memory's latency
 
 
@@ -64,7 +64,7 @@ def _launch(
 def prepare_forward(settings: Rows, like: Forward) -> Launch:
     plan = _plan(settings, like, [like.y, like.summed])
     if plan.width > STACK_WIDTH and (settings.noise or like.residual is not None):
-        plan = plan._replace(streams=False)  # y's lines are in cache already
+        plan = plan._replace(streams=False)  # the sum was just written to y, so y is in cache
     step = Step(plan.rows, _ceil_div(_UNIT, max(plan.width, MASK_SPAN)))
     return _launch(forward_kernel(settings.norm, settings.noise), settings, like, plan, None, step)
 

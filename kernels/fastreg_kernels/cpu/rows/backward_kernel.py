@@ -13,7 +13,7 @@ from fastreg_kernels.cpu.simd import F64, LANES, Value, first_lanes, fma, splat
 from fastreg_kernels.cpu.staging import staged
 from fastreg_kernels.rows import Rows
 
-ROWS, COLUMNS = 0, 1  # the stages, and what their tasks divide
+ROWS, COLUMNS = 0, 1  # the stages, named after what their tasks divide
 
 
 def _pitch(a: Any) -> Value:
@@ -54,7 +54,7 @@ def backward_kernel(norm: str, noise: str, summing: bool) -> Body:
 
     @staged
     def locate(a: Any, split: Value, index: Value) -> Row:
-        """The row's scratch is its split's sums."""
+        """The Row at `index`. Its `scratch` is the split's lines of sums."""
         count = 3 if centres else 1
         scratch = a.partials + 2 * split * _pitch(a) if summing else a.stats
         return Row(index, index * a.plan.width, scratch, *(a.stats[index * count + k] for k in range(count)))

@@ -1,6 +1,7 @@
 """The forward kernel. A row is read from memory once, and is in cache for the walks that follow.
 
-The first walk finds a centre near the mean. The second sums deviations from it, which cancel at no mean.
+The first walk finds a centre near the mean. The second sums deviations from it, so that a large mean causes no
+cancellation.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from fastreg_kernels.cpu.simd import Value, call, fma, maximum
 from fastreg_kernels.cpu.staging import staged
 from fastreg_kernels.rows import Rows
 
-STACK_WIDTH = 8192  # a longer row's sum waits in y
+STACK_WIDTH = 8192  # the norm's input is kept on the stack for rows up to this width, and in y for longer ones
 
 
 @kernel
@@ -29,7 +30,7 @@ def forward_kernel(norm: str, noise: str) -> Body:
 
     @staged
     def locate(a: Any, stack: Buffer, index: Value) -> Row:
-        """The row's scratch is the norm's input."""
+        """The Row at `index`. Its `scratch` holds the norm's input."""
         start = index * a.plan.width
         if not combines(a):
             return Row(index, start, a.x + start)
@@ -43,7 +44,7 @@ def forward_kernel(norm: str, noise: str) -> Body:
             if a.residual is not None:
                 summed += a.residual.load(at.position, at.mask)
             row.scratch.store(at.column, summed, at.mask)
-            if centres:  # any centre near the mean will do, so it need not wait for the rounding
+            if centres:  # any centre near the mean will do, so the unrounded sum is used
                 return summed, summed, summed
         values = row.scratch.load(at.column, at.mask)
         return values, values, values

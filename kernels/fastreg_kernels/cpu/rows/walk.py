@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Where a row lies, and as much as is known of its `steps.norm` coefficients."""
+    """Where a row lies, and those of its `steps.norm` coefficients that are known so far."""
 
     index: Any
     start: Any
@@ -45,11 +45,13 @@ class Vector(NamedTuple):
         return values if self.mask is None else where(self.mask, values, 0)
 
 
-Terms = tuple[Value, Value, Value] | None  # the term of one sum, and the two factors of another's
+Terms = tuple[Value, Value, Value] | None  # (a, b, c): the walk sums a, and b * c
 
 
 def _decisions(noise: str, a: Any, row: Row, column: Value, vectors: int) -> list[Any]:
-    """Rows of whole spans draw their own. Others, and drop path, read a bitmap."""
+    """The mask for each of these vectors. Rows whose width is a multiple of MASK_SPAN draw it in place. Other rows, and
+    drop path, read a bitmap that was drawn beforehand.
+    """
     if not noise:
         return [None] * vectors
     if noise == "drop_path":
@@ -67,7 +69,8 @@ def row_walk(visit: Callable[[Any, Row, Vector], Terms], noise: str = "") -> Any
         terms = [visit(a, row, Vector(at, row.start + at, mask, kept[k])) for k, at in enumerate(columns)]
         if not (terms := [term for term in terms if term]):
             return sums
-        first, second = terms[0][0], terms[0][1] * terms[0][2]  # apart from the sums, so that spans overlap in time
+        # These are added up before they join `sums`, so that a span need not wait for the one before it.
+        first, second = terms[0][0], terms[0][1] * terms[0][2]
         for plain, left, right in terms[1:]:
             first, second = first + plain, fma(left, right, second)
         return sums[0] + first, sums[1] + second

@@ -1,8 +1,8 @@
 """Band matrices along the three axes of a patch, in place: blur and simulated low resolution.
 
-Each row of a plane is mixed with its neighbours into a ring of lines. Once the row is no longer needed, its line is
-filtered along its length back into it. The first sweep does so to each slice. The second takes the planes that cross
-the slices, and only copies the lines back.
+Each row of a plane is mixed with the rows around it, into a line of a ring buffer. Once no later row needs the original
+row, that line is filtered along its length and written back over it. The first sweep does this to each slice. The
+second does it to the planes that cross the slices, without the filter along the line.
 """
 
 from collections.abc import Callable, Sequence

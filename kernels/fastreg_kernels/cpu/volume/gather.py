@@ -65,7 +65,7 @@ class Patch(NamedTuple):
     fill: int
     slack: float
     ahead: int  # the offset from a voxel to the one that is read a few slices later
-    copies: bool  # whether a row is a run in the volume's memory
+    copies: bool  # whether each row can be copied from contiguous memory in the volume
 
 
 class Tile(NamedTuple):
@@ -129,12 +129,12 @@ def _read(a: Any, reading: str, dtype: torch.dtype, tile: Tile, i: Value) -> Val
 
 
 def _write(a: Any, reading: str, y: Buffer, column: Value, x: Value) -> None:
-    y.prefetch(column + a.patch.height * a.patch.width)  # the next slice lies too far away for the processor to foresee
+    y.prefetch(column + a.patch.height * a.patch.width)  # the next slice is too far away for the hardware prefetcher
     y.store(column, x if reading == LABELS else fma(x, a.gain, a.shift), first_lanes(a.patch.width - column))
 
 
 def _copy_row(a: Any, reading: str, dtype: torch.dtype, start: list[Value], y: Buffer) -> None:
-    """The whole of a row that starts at these voxels, forwards or backwards."""
+    """Copies a whole row that starts at the voxel `start`, forwards or backwards."""
     offsets = [at.to(I64) * axis.stride for at, axis in zip(start, _axes(a), strict=True)]
     x, width = a.x + (offsets[0] + offsets[1] + offsets[2]), a.patch.width
     for backwards in (False, True):
@@ -168,7 +168,7 @@ def _row(a: Any, reading: str, dtype: torch.dtype, tile: Tile, slice_: Value, ro
                     a, tile, column - left, _displaced(a, position, slice_, row, column), reading in (PAIRS, CORNERS)
                 )
             for column in span(left, right, LANES):
-                for lane in range(0, LANES, 2):  # the processor cannot foresee a slanting walk
+                for lane in range(0, LANES, 2):  # the hardware prefetcher cannot follow a slanting path
                     a.x.prefetch(tile.offsets[column - left + lane + (row & 1)].to(I64) + patch.ahead)
                 x = _read(a, reading, dtype, tile, column - left)
                 _write(a, reading, y, column, where(tile.weights[0].load(column - left) < 0, a.background, x))

@@ -1,4 +1,4 @@
-"""Noise, contrast and gamma. Each is a sweep or three over a patch, in blocks that fit the first-level cache."""
+"""Noise, contrast and gamma. Each takes one to three sweeps over a patch, in blocks that fit the L1 cache."""
 
 from typing import Any, NamedTuple
 
@@ -86,7 +86,9 @@ def _sweep(step: str) -> Body:
 
 
 def _run(step: str, y: Tensor, line: Line | None = None, amount: float = 0.0, seed: int = 0) -> Tensor:
-    """Gives each block's least and greatest value after MEASURE, and its mean and variance after that or POWER."""
+    """Runs one sweep, and returns each block's (least, greatest, mean, variance). MEASURE fills in all four, and POWER
+    the last two.
+    """
     summaries = y.new_zeros(-(-y.numel() // _BLOCK), 4, dtype=torch.float64)
     numbers = {"size": y.numel(), "line": line or Line(), "amount": float(amount), "seed": seed}
     _sweep(step).bind(y=y, summaries=summaries, **numbers).run(len(summaries), _BLOCKS_PER_THREAD)

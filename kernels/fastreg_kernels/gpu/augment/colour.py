@@ -1,4 +1,4 @@
-"""The colour formulas, and the summaries from which programs that share an image put its statistics together."""
+"""The colour formulas, and the partial statistics that the programs working on one image merge into the image's."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Summary(NamedTuple):
     """Float32 statistics of the values in each lane, in a program's share of an image, or in a whole image."""
 
     lowest: tl.tensor
-    highest: tl.tensor  # NaN if any is
+    highest: tl.tensor  # NaN if any value is
     gray: tl.tensor  # a weighted sum
     number: tl.tensor
     mean: tl.tensor
@@ -41,7 +41,9 @@ def luma(red: tl.tensor, green: tl.tensor, blue: tl.tensor) -> tl.tensor:
 
 @device_function
 def turned(red: tl.tensor, green: tl.tensor, blue: tl.tensor, turns: tl.tensor, CHANNEL: tl.constexpr) -> tl.tensor:
-    """Keeps each pixel's greatest and least channel. A channel lies between them by its distance from the hue."""
+    """One channel after the hue is rotated. Each pixel keeps its greatest and least channel value, and the channel's
+    new value lies between them according to its distance from the new hue.
+    """
     top = tl.maximum(tl.maximum(red, green, tl.PropagateNan.ALL), blue, tl.PropagateNan.ALL)
     chroma = top - tl.minimum(tl.minimum(red, green), blue)
     rise = tl.where(top == red, green - blue, tl.where(top == green, blue - red, red - green))
@@ -77,7 +79,7 @@ def _joined(parts: Summary) -> Summary:
 
 @device_function
 def leave(summaries: tl.tensor, lanes: Summary, MOMENTS: tl.constexpr) -> None:
-    """Stores this program's column of [SUMMARY, SHARES]: either the moments, or the rest."""
+    """Stores this program's column of [SUMMARY, SHARES]: the last three fields if MOMENTS, or else the first three."""
     summary = _joined(lanes)
     for k in tl.static_range(3 if MOMENTS else 0, 6 if MOMENTS else 3):
         tl.store(summaries + k * _SHARES + tl.program_id(1), summary[k])

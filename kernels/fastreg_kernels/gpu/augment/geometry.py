@@ -12,7 +12,7 @@ from fastreg_kernels.gpu import philox, tuning
 from fastreg_kernels.gpu.launch import device_function, hardware
 
 _PIXELS_PER_THREAD = 2
-# Triton's disk cache does not see a module's attributes change, so each kernel takes a checksum of those that it reads.
+# Triton's disk cache does not notice when `spec`'s constants change, so each kernel takes their checksum as CONTRACT.
 _CONTRACT = zlib.crc32(repr([item for item in vars(spec).items() if item[0].isupper()]).encode())
 
 
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """One input coordinate, from a position in the crop."""
+    """One input coordinate, as an affine function of the row and column in the crop."""
 
     per_row: tl.tensor
     per_column: tl.tensor
@@ -57,7 +57,7 @@ class Division(NamedTuple):
 
 
 def divide(y: Tensor, most: int = 2**16 - 1) -> Division:
-    """Enough programs to fill the device twice, and no more: each has to set itself up."""
+    """Chooses enough programs to fill the device twice, and no more, because each has a fixed cost to set up."""
     settings, machine, (images, _, height, width) = tuning.current, hardware(y.device), y.shape
     block = settings.threads * _PIXELS_PER_THREAD
     wanted = 2 * machine.multiprocessors * settings.resident_threads // settings.threads
@@ -124,7 +124,7 @@ def _zoomed(axis: Axis, flip: tl.tensor, offset: tl.tensor, zoom: tl.tensor) -> 
 
 @device_function
 def affine(rows: Axis, columns: Axis, values: tl.tensor) -> tuple:
-    """The input row and column: flip, offset, zoom, shear, shift and rotation, multiplied out."""
+    """The maps to the input's row and column: flip, offset, zoom, shear, shift and rotation, composed."""
     x_step, x, x_centre = _zoomed(
         columns, drawn(values, spec.FLIP_X), drawn(values, spec.CROP_X), drawn(values, spec.ZOOM_X)
     )

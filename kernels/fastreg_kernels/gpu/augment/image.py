@@ -237,7 +237,7 @@ def transform(
             (batch.x, written[0], table, batch.indices, *written[1:], batch.seed, summaries),
             scalars,
             division.warps,
-            STEPS=plan.steps & (step - 1),  # a step measures the image as the earlier steps, with lower flags, leave it
+            STEPS=plan.steps & (step - 1),  # the steps before this one, which have lower flags; all of them for step 0
             MEASURED=step,
             FILL=plan.fill,
             FINAL=final,

@@ -12,7 +12,7 @@ from fastreg_kernels.gpu.launch import Kernel, device_function
 
 @device_function
 def _move_back(operations: tl.tensor, count: tl.tensor, at: tl.tuple, size: tl.tuple, slack: tl.tensor) -> tuple:
-    """The row and column before the operations, and whether the trace has left the image."""
+    """Traces pixels back through the operations. Returns their row and column, and whether they left the image."""
     row, column = at
     outside, k = row < 0, count - 1
     while k >= 0:

@@ -31,7 +31,7 @@ def fastreg_mix(
     GRAIN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    size = vectors * VECTOR  # written so, the compiler knows that each image starts on a vector
+    size = vectors * VECTOR  # as a product, so that the compiler sees that each image starts on a vector
     blocks = (size + BLOCK - 1) // BLOCK
     n, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     offsets, share = block * BLOCK + tl.arange(0, BLOCK), tl.load(shares + n)

@@ -11,13 +11,13 @@ from fastreg_kernels import augment as spec
 from fastreg_kernels.gpu.augment import colour, geometry
 from fastreg_kernels.gpu.launch import Kernel, device_function
 
-_MOST_SHARES = 16  # each program adds up the histograms of all
+_MOST_SHARES = 16  # kept small, as each program adds up all the shares' histograms
 _TOP_LEVEL, _SUMMARIES = tl.constexpr(spec.LEVELS - 1), tl.constexpr(colour.SHARES * colour.SUMMARY)
 
 
 @device_function
 def _level(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The nearest one. NaN has level 0."""
+    """The nearest of the LEVELS levels to x. NaN has level 0."""
     level = tl.floor((x - low) * tl.div_rn(tl.full((), _TOP_LEVEL, tl.float32), high - low) + 0.5)
     return tl.minimum(tl.where(level > 0, level, 0.0), _TOP_LEVEL)
 
@@ -64,7 +64,7 @@ def fastreg_policy_measure(
 
 @device_function
 def moved(operation: tl.tensor, at: tl.tuple, size: tl.tensor, slack: tl.tensor, SMOOTH: tl.constexpr) -> tl.tensor:
-    """The row or column that these pixels read, from -1 to the size. Unless SMOOTH, it is whole."""
+    """The source row or column of these pixels, clamped to [-1, size]. Unless SMOOTH, it is a whole number."""
     source = at[0].to(tl.float32) * tl.load(operation) + (
         at[1].to(tl.float32) * tl.load(operation + 1) + tl.load(operation + 2)
     )
@@ -112,7 +112,7 @@ def _sharpen(
 
 @device_function
 def _equalized(histograms: tl.tensor, area: tl.tensor) -> tl.tensor:
-    """As Pillow: a level becomes the number of pixels below it, in steps of 1 / 255 of those below the highest."""
+    """Pillow's equalize: a level becomes 255 * (pixels below it) / (pixels below the highest level), in integers."""
     levels, counts, share = tl.arange(0, spec.LEVELS), tl.full((spec.LEVELS,), 0, tl.int32), area * 0
     while share < tl.num_programs(1):
         counts += tl.load(histograms + share * spec.LEVELS + levels)

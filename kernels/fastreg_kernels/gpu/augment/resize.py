@@ -18,11 +18,11 @@ from fastreg_kernels.gpu.launch import Kernel, device_function, quotient
 class Window(NamedTuple):
     """Along one axis, the source pixels of some outputs. See `fastreg_kernels.augment` for the units."""
 
-    offsets: tl.tensor  # of the first
+    offsets: tl.tensor  # of each output's first source pixel
     counts: tl.tensor
     most: tl.tensor  # a bound on the counts
-    rise: tl.tensor  # the first one's distance from where the weights begin; they end at 2 reach
-    fall: tl.tensor  # and from where they end
+    rise: tl.tensor  # that pixel's distance from the start of the triangle of weights, which is 2 * reach wide
+    fall: tl.tensor  # and its distance from the end
     step: tl.tensor
 
 

@@ -45,7 +45,7 @@ def fastreg_row_means(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write each row's means of g and of g times the normalised values, with g the gradient of those."""
+    """Writes each row's means of g and of g * x_hat, where x_hat is the normalised input and g its gradient."""
     height, length, tile = indexed(rows, TILE), indexed(width, TILE), indexed(tl.program_id(0), TILE)
     chunk = length * 0
     plain = tl.full((TILE.rows, 1), 0, means.dtype.element_ty)

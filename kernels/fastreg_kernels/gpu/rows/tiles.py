@@ -22,7 +22,7 @@ _GRAIN = 8  # elements in the widest access to a half type, and in a block of th
 
 
 class Tile(NamedTuple):
-    """Compile-time."""
+    """The shape of a tile. It is a compile-time constant."""
 
     rows: int
     columns: int
@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Compile-time."""
+    """What the kernel computes. It is a compile-time constant."""
 
     centres: bool
     noise: tl.constexpr  # a row from `gpu.formulas`
