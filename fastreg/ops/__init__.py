@@ -1,1 +1,1 @@
-"""One file per op: its plain-torch reference, its autograd Function and its torch.library op."""
+"""Each op is declared once, as an `Op`. Its autograd Function and its `torch.library` forms follow from that."""

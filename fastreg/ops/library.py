@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import fastreg_kernels
 from fastreg import torch_internals as internals
 from fastreg.ops import autograd, inductor, route
 from fastreg.ops.call import Call, arguments, flat, parameters
 from fastreg.ops.launcher import Launcher, empty
 from fastreg.ops.memo import BoundCall, find
 
-# A checksum of the sources in fastreg/ops. Compilers' disk caches identify a composite op only by its name and
-# arguments, so every call passes BUILD, and a change to those sources misses the cache.
-BUILD = f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))):x}"
+# Compilers' disk caches identify a composite op only by its name and arguments. So every call passes a checksum of the
+# sources that its trace depends on: the ops, and the modules that state what the kernels take.
+_TRACED = sorted([*Path(__file__).parent.rglob("*.py"), *Path(fastreg_kernels.__file__).parent.glob("*.py")])
+BUILD = f"{zlib.crc32(b''.join(path.read_bytes() for path in _TRACED)):x}"
 
 _LIBRARY = torch.library.Library("fastreg", "FRAGMENT")
 _TENSOR_TYPES = {Tensor: "Tensor{}", Tensor | None: "Tensor{}?", list[Tensor]: "Tensor{}[]"}

@@ -1,4 +1,4 @@
-"""What runs where: every rule and threshold.
+"""The rules and thresholds that decide where a call runs.
 
 A call goes one of three ways. A kernel runs it; or torch does the arithmetic, on random numbers that the kernel draws;
 or torch does it all. Only the last gives different random numbers. So choosing it must not depend on anything that can
