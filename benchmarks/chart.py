@@ -7,10 +7,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from benchmarks import cnns
+from benchmarks.models import DEFAULT_HEAP, HEAP_KEPT
 from benchmarks.native import ROOT
-from benchmarks.tables import load, load_models, network_of
-from fastreg.bench.case import OURS, Target
+from benchmarks.tables import RESULTS, is_untuned, load, load_models
+from fastreg.bench.case import Target
 from fastreg.bench.measure import variant
 from fastreg.bench.report import ratios
 
@@ -28,73 +28,60 @@ _STYLE = {
     **dict.fromkeys(("text.color", "xtick.color", "grid.color"), _TEXT),
 }
 _WIDTH, _ROW, _ABOVE, _BELOW = 8.4, 0.19, 0.5, 0.3  # inches
-_GAUSSIAN = ("noise", "gaussian_dropout")
+_LAYERS = (
+    *("dropout", "attention", "dropout_add_layer_norm", "batchnorm", "bn_relu", "depthwise3"),
+    *("gn_silu", "in_leaky", "layer_norm", "drop_path"),
+)
+_DATA = ("augment_recipe", "augment_crop", "augment_targets", "volume_recipe")
 
 
 class Row(NamedTuple):
     label: str
     speedups: list[float]  # one for each case
+    heap_kept: list[float] | None = None  # of whole steps
 
     @property
     def mean(self):
         return statistics.geometric_mean(self.speedups)
 
     def cells(self):
-        worst, best = min(self.speedups), max(self.speedups)
-        return [self.label, f"{_figure(self.mean)}×", f"{_figure(worst)} – {_figure(best)}" * (len(self.speedups) > 1)]
+        kept = f"{_figure(statistics.geometric_mean(self.heap_kept))}×" if self.heap_kept else ""
+        return [self.label, f"{_figure(self.mean)}×", kept]
 
 
 def _figure(ratio):
     return f"{ratio:.{(ratio < 3) + (ratio < 30)}f}"
 
 
-def _joined(results):
-    """A result for each model of `benchmarks.models`, with its layouts as cases. The untuned CNNs make one."""
+def row_of(label, results, whole=False):
+    def speedups(cases):
+        return [ratio for result in results for ratio in ratios(result, Target(cases=cases))]
+
+    return Row(label, speedups(DEFAULT_HEAP), speedups(HEAP_KEPT)) if whole else Row(label, speedups(""))
+
+
+def _model_rows(results):
+    """A row for each model, with its layouts as cases. The untuned CNNs share one."""
     groups = {}
     for result in results:
-        name = network_of(result)
-        groups.setdefault("" if name in cnns.UNTUNED else name, []).append(result)
-    for name, group in groups.items():
-        cases = [result["cases"][0] for result in group]
-        title = group[0]["title"].split(",")[0] if name else f"{len(set(map(network_of, group)))} other CNNs"
-        peers = ("eager", "compile") if all("compile" in case["seconds"] for case in cases) else ("eager",)
-        cases = [case | {"seconds": {side: case["seconds"][side] for side in (OURS, *peers)}} for case in cases]
-        yield group[0] | {"title": title + ", against eager alone" * (len(peers) == 1), "cases": cases, "whole": True}
+        groups.setdefault("20 other CNNs" if is_untuned(result) else result["title"].split(",")[0], []).append(result)
+    return [row_of(label, group, whole=True) for label, group in groups.items()]
 
 
-def _against_the_fastest(result):
-    """Torch's normals are slow for channels-last tensors alone, so those cases would flatter the Gaussian layers."""
-    if result["group"] not in _GAUSSIAN:
-        return result
-    cases = [case for case in result["cases"] if "channels_last" not in case["name"]]
-    return result | {"title": f"{result['title']}, contiguous", "cases": cases}
-
-
-def _is_charted(group):
-    """Transforms for each image are not the fastest peer, and a U-Net has one row: with the compile backend."""
-    return group != "augment_per_image" and not group.endswith("_converted")
-
-
-def default_results():
-    layers, models = (
-        [result for result in results if not variant(result["conditions"]) and _is_charted(result["group"])]
-        for results in (load(ROOT / "benchmarks" / "results"), load_models())
-    )
-    return [*_joined(models), *map(_against_the_fastest, layers)]
-
-
-def sections(results):
+def sections(models, groups):
     """The rows under each heading, fastest first."""
-    models, layers, other = [], [], []
-    for result in results:
-        rows = models if result.get("whole") else layers if "eager" in result["cases"][0]["seconds"] else other
-        rows.append(Row(result["title"], ratios(result, Target())))
-    headed = {"Whole training steps": models, "Layers, forward and backward": layers, "Data and penalties": other}
+    headed = {
+        f"Whole training steps, {dtype}": _model_rows(each for each in models if each["conditions"]["dtype"] == dtype)
+        for dtype in ("float32", "bfloat16")
+    }
+    for heading, names in (("Layers, forward and backward", _LAYERS), ("Augmentation", _DATA)):
+        charted = [each for each in groups if each["group"] in names and not variant(each["conditions"])]
+        headed[heading] = [row_of(each["title"], [each]) for each in charted]
     return {heading: sorted(rows, key=lambda row: -row.mean) for heading, rows in headed.items() if rows}
 
 
 def hardware(results):
-    form = "{cpu} ({cpu_capability}), {threads} threads, {dtype}, torch {versions[torch]}"
+    form = "{cpu} ({cpu_capability}), {threads} threads, torch {versions[torch]}"
     return "; ".join(sorted({form.format(**result["conditions"]) for result in results}))
 
 
@@ -113,8 +100,8 @@ def _draw_row(axes, line, row):
         axes.text(x, line, text, transform=axes.get_yaxis_transform(), ha=side, va="center")
 
 
-def draw(results):
-    parts = sections(results)
+def draw(models, groups):
+    parts = sections(models, groups)
     lines = [line for heading, rows in parts.items() for line in (heading, *rows)]
     speedups = [speedup for rows in parts.values() for row in rows for speedup in row.speedups]
     height = _ABOVE + _ROW * len(lines) + _BELOW
@@ -123,7 +110,7 @@ def draw(results):
         title += f"; orange is a tie or a loss, up to {TIE}×"
     figure = Figure((_WIDTH, height))
     figure.text(0.5, 1 - 0.17 / height, title, ha="center", weight="bold")
-    figure.text(0.5, 1 - 0.37 / height, hardware(results), ha="center")
+    figure.text(0.5, 1 - 0.37 / height, hardware(models + groups), ha="center")
 
     axes = figure.add_axes((0.36, _BELOW / height, 0.48, _ROW * len(lines) / height), frameon=False, yticks=[])
     axes.set(xscale="log", xlim=(min(1, *speedups) / 1.25, max(speedups) * 1.15), ylim=(len(lines) - 0.3, -0.5))
@@ -138,15 +125,16 @@ def draw(results):
             axes.text(
                 -0.015, position, line, transform=axes.get_yaxis_transform(), ha="right", va="center", weight="bold"
             )
-    for text, x, side in (("mean", 1.12, "right"), ("worst – best", 1.16, "left")):
+    for text, x, side in (("mean", 1.12, "right"), ("heap kept", 1.16, "left")):
         axes.text(x, 0, text, transform=axes.get_yaxis_transform(), ha=side, va="center", weight="bold")
     return figure
 
 
-def save(results, path):
+def save(path):
     with matplotlib.rc_context(_STYLE):
-        draw(results).savefig(path, transparent=True, bbox_inches="tight", metadata={"Date": None, "Creator": None})
+        figure = draw(load_models(), load(RESULTS))
+        figure.savefig(path, transparent=True, bbox_inches="tight", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    save(default_results(), CHART)
+    save(CHART)

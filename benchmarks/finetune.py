@@ -5,7 +5,6 @@ is redrawn, so the loss cannot reach zero. A seed fixes the head's weights and t
 their dropout masks and their rounding.
 """
 
-import json
 import random
 import statistics
 import sys
@@ -14,9 +13,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fastreg
-from benchmarks.models import RESULTS
-from fastreg.bench import measure, report
-from fastreg.bench.case import OURS, Settings
+from fastreg.bench import report
+from fastreg.bench.case import OURS
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SEEDS, STEPS, BATCH, WINDOW = (0, 1, 2), 40, 16, 5
@@ -71,9 +69,6 @@ def stages(runs):
 def main():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     runs = {side: [finetune(side, seed, tokenizer) for seed in SEEDS] for side in ("torch", OURS)}
-    result = {"model": MODEL, "conditions": measure.conditions(Settings(), {}), "runs": runs}
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / "finetune.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
     rows, agree, ours = [], True, stages(runs[OURS])
     for steps, stock in stages(runs["torch"]).items():
         means, spread = (statistics.mean(stock), statistics.mean(ours[steps])), max(stock) - min(stock)

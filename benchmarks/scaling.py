@@ -1,18 +1,15 @@
 """How time and memory grow at ten times the size, and what limits a large step: python -m benchmarks.scaling"""
 
-import json
-
 import torch
 
-from benchmarks.native import ROOT, probe_ceiling
-from fastreg.bench import measure, report
-from fastreg.bench.case import OURS, Settings
+from benchmarks.native import probe_ceiling
+from fastreg.bench import report
+from fastreg.bench.case import OURS
 from fastreg.bench.layers import layer_work
 from fastreg.pipeline import allocator
 from fastreg.tools.catalogue import CATALOGUE, Case
 from fastreg.tools.timing import time_interleaved
 
-RESULTS = ROOT / "benchmarks" / "results" / "scaling.json"
 BATCHES = (2, 24, 240)  # 3.3 MB, which stays in cache; 39 MB; 393 MB
 
 
@@ -41,9 +38,9 @@ def _measure(op, layout):
     }
 
 
-def table(result):
+def table(cases):
     rows = []
-    for case in result["cases"]:
+    for case in cases:
         (cached, usual, large), allocated = case["seconds"], case["allocated"]
         share = case["traffic"] / large / 1e9 / case["ceiling"]
         rows.append(
@@ -60,9 +57,7 @@ def main():
     measured = [
         _measure(op, layout) for op, entry in CATALOGUE.items() if entry.moved for layout in entry.shapes.layouts
     ]
-    result = {"conditions": measure.conditions(Settings(), {}), "cases": measured}
-    RESULTS.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
-    print(table(result))
+    print(table(measured))
 
 
 if __name__ == "__main__":

@@ -2,19 +2,18 @@
 
 import json
 
-from benchmarks import cnns, models, scaling
+from benchmarks import cnns, models
 from benchmarks.native import ROOT
-from benchmarks.sweep import summary
 from fastreg.bench import report
 from fastreg.bench.case import OURS
 from fastreg.bench.groups import all_groups
 from fastreg.bench.measure import variant
-from fastreg.tools.catalogue import Case
 
 RESULTS = ROOT / "benchmarks" / "results"
-_WRITTEN = "`python -m benchmarks.tables` writes this page. [Benchmarks]({}docs/benchmarks.md) has the method."
+PAGE = RESULTS / "README.md"
+_WRITTEN = "`python -m benchmarks.tables` writes this page. [Benchmarks](../../docs/benchmarks.md) has the method."
 _COLUMNS = {"torch_huge_pages": "Mean with huge pages", "bfloat16": "bfloat16", "float16": "float16"}
-_WORST = 15
+_UNTUNED = "Twenty CNNs that nothing was tuned on, in float32"
 
 
 def load(folder):
@@ -78,72 +77,31 @@ def load_models():
     return [json.loads(path.read_text(encoding="utf-8")) for path in paths if path.exists()]
 
 
-def network_of(result):
-    return result["group"].removesuffix("_contiguous").removesuffix("_bfloat16")
-
-
-def _model_cells(case, suffix):
-    ours = case["seconds"][OURS]
-    cells = {f"fastreg, ms{suffix}": f"{ours * 1e3:,.0f}"}
-    for heading, side in (("eager", "eager"), ("Inductor", "compile")):
-        seconds = case["seconds"].get(side)
-        cells[heading + suffix] = report.times(seconds / ours) if seconds else "not run"
-    return cells
+def is_untuned(result):
+    return result["group"].removesuffix("_contiguous") in cnns.UNTUNED
 
 
 def _model_row(result):
-    (case, *kept), dtype = result["cases"], result["conditions"]["dtype"]
-    row = {"Model": result["title"] + f", {dtype}" * (dtype != "float32"), **_model_cells(case, "")}
-    row["Saved, MB"] = " / ".join(f"{saved / 1e6:,.0f}" for saved in case["saved_bytes"].values())
-    row["Faults, thousands"] = " / ".join(f"{faults / 1e3:.0f}" for faults in case.get("page_faults", {}).values())
-    return row | (_model_cells(kept[0], ", heap kept") if kept else {})
+    row = {"Model": result["title"], "Way": "backend" if models.MODELS[result["group"]].backend else "convert"}
+    for case, suffix in zip(result["cases"], ("", ", heap kept"), strict=True):
+        seconds = case["seconds"]
+        row[f"fastreg, ms{suffix}"] = f"{seconds[OURS] * 1e3:,.0f}"
+        for heading, side in (("eager", "eager"), ("Inductor", "compile")):
+            row[heading + suffix] = report.times(seconds[side] / seconds[OURS])
+    return row | {"Saved, MB": " / ".join(f"{saved / 1e6:,.0f}" for saved in case["saved_bytes"].values())}
 
 
 def model_tables(results):
-    parts = {"Transformers and U-Nets": [], "CNNs": [], "Other CNNs, which nothing was tuned on": []}
-    others, tuned, untuned = parts.values()
+    parts = {"float32": [], "bfloat16": [], _UNTUNED: []}
     for result in results:
-        name = network_of(result)
-        (tuned if name in cnns.TUNED else untuned if name in cnns.UNTUNED else others).append(_model_row(result))
+        parts[_UNTUNED if is_untuned(result) else result["conditions"]["dtype"]].append(_model_row(result))
     tables = [f"### {title}\n\n{report.markdown(rows)}" for title, rows in parts.items()]
     return "\n\n".join(["## Whole training steps", _machines(results), *tables]) + "\n"
 
 
-def _by(field, timings):
-    parts = {}
-    for timing in timings:
-        parts.setdefault(getattr(Case.named(timing.case), field), []).append(timing)
-    return parts
-
-
-def sweep_tables():
-    runs = summary.load(RESULTS / "sweep")
-    label, whole = next(iter(runs.items()))
-    parts = ["## Against stock", summary.table(runs), f"The rest of this section is for {label}."]
-    for field, title in (
-        ("op", "op"),
-        ("way", "interface"),
-        ("mode", "mode"),
-        ("dtype", "dtype"),
-        ("layout", "layout"),
-    ):
-        parts += [f"### By {title}", summary.table(_by(field, whole))]
-    for title, small in (("from 1 MB", False), ("under 1 MB", True)):
-        timings = [timing for timing in whole if (timing.nbytes < summary.MEGABYTE) == small]
-        parts += [f"### The slowest {title}", summary.worst_table(timings, _WORST)]
-    parts += ["## Growth and bandwidth", scaling.table(json.loads(scaling.RESULTS.read_text(encoding="utf-8")))]
-    return "\n\n".join(parts) + "\n"
-
-
-def pages():
-    """Each page's path and its text."""
-    steps = f"{model_tables(load_models())}\n{tables(load(RESULTS))}"
-    return {
-        RESULTS / "README.md": f"# Results\n\n{_WRITTEN.format('../../')}\n\n{steps}",
-        RESULTS / "sweep" / "README.md": f"# The sweep\n\n{_WRITTEN.format('../../../')}\n\n{sweep_tables()}",
-    }
+def page():
+    return f"# Results\n\n{_WRITTEN}\n\n{model_tables(load_models())}\n{tables(load(RESULTS))}"
 
 
 if __name__ == "__main__":
-    for path, text in pages().items():
-        path.write_text(text, encoding="utf-8")
+    PAGE.write_text(page(), encoding="utf-8")

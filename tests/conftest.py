@@ -1,5 +1,6 @@
 import dataclasses
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,34 @@ settings.register_profile(
 )
 settings.register_profile("seeded", settings.get_profile("shrink"), phases=[Phase.explicit, Phase.generate])
 settings.load_profile("seeded")
+
+# What plain `pytest` runs: every op against float64 on each backend, and the main ways in which users reach them.
+QUICK = (
+    *("ops", "augment", "stored", "compat/test_check", "compat/test_namespace", "compat/test_fallbacks"),
+    *(f"fusion/test_{name}" for name in ("sequential", "convert", "excitation", "prelu")),
+    *(f"training/test_{name}" for name in ("penalties", "activity", "weight_noise", "early_stopping", "recalibration")),
+    "pipeline/test_train",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every test, and not only the quick selection")
+
+
+def is_quick(config):
+    """Naming a path, or a keyword with -k, also selects from all the tests."""
+    return config.args_source is config.ArgsSource.TESTPATHS and not (config.option.all or config.option.keyword)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if is_quick(config) and collection_path.match("test_*.py"):
+        path = collection_path.relative_to(Path(__file__).parent).with_suffix("")
+        return not any(map(path.is_relative_to, QUICK)) or None
+    return None
+
+
+def pytest_report_header(config):
+    return "This is the quick selection of the tests. --all runs every one." if is_quick(config) else []
 
 
 @pytest.fixture(autouse=True)

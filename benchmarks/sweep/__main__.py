@@ -2,15 +2,11 @@
 
 import argparse
 import re
-from pathlib import Path
 
 import torch
 from rich.progress import track
 
-from benchmarks.native import ROOT
 from benchmarks.sweep import cases, summary
-from fastreg.bench import measure
-from fastreg.bench.case import Settings
 from fastreg.bench.layers import layer_work
 from fastreg.tools.timing import time_interleaved
 
@@ -38,8 +34,6 @@ def main():
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=0.004, help="the length of a turn (default: 0.004)")
     parser.add_argument("--worst", type=int, default=30, help="how many cases to list (default: 30)")
-    parser.add_argument("--record", action="store_true", help="write the timings to benchmarks/results/sweep")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write them here instead")
     arguments = parser.parse_args()
     chosen = [case for case in cases.all_cases() if re.search(arguments.pattern, str(case))]
     if not chosen:
@@ -48,9 +42,10 @@ def main():
     timings = [
         time_case(case, arguments.seconds) for case in track(chosen, "Timing", auto_refresh=False, transient=True)
     ]
-    print(summary.worst_table(timings, arguments.worst), summary.table({"This run": timings}), sep="\n\n")
-    if folder := arguments.out or arguments.record and ROOT / "benchmarks" / "results" / "sweep":
-        summary.save(folder, measure.conditions(Settings(), {}), timings)
+    by_op = {case.op: [] for case in chosen}
+    for case, timing in zip(chosen, timings, strict=True):
+        by_op[case.op].append(timing)
+    print(summary.worst_table(timings, arguments.worst), summary.table(by_op | {"All": timings}), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""The sweep's timings as files and tables."""
+"""The sweep's timings as tables."""
 
-import json
 import statistics
 from typing import NamedTuple
 
@@ -23,33 +22,6 @@ class Timing(NamedTuple):
     @property
     def loses(self):
         return self.ratio < _TIE
-
-
-def label(conditions):
-    return f"{conditions['cpu_capability']}, {conditions['threads']} thread{'s' * (conditions['threads'] > 1)}"
-
-
-def _read(path):
-    run = json.loads(path.read_text(encoding="utf-8"))
-    return run["conditions"], [Timing(*row) for row in run["timings"]]
-
-
-def save(folder, conditions, timings):
-    """One line for each case: its name, its input's bytes, and fastreg's and stock's seconds. The file's other cases
-    stay, if they were timed under the same conditions."""
-    path = folder / f"{conditions['cpu_capability'].lower()}-{conditions['threads']}.json"
-    if path.exists() and (before := _read(path))[0] == conditions:
-        timings = {timing.case: timing for timing in (*before[1], *timings)}.values()
-    rows = ",\n".join(json.dumps([*t[:2], *(float(f"{seconds:.3g}") for seconds in t[2:])]) for t in timings)
-    head = json.dumps({"conditions": conditions})
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(f'{head[:-1]}, "timings": [\n{rows}\n]}}\n', encoding="utf-8")
-
-
-def load(folder):
-    """Each run's timings by its label, the longest run first."""
-    runs = sorted(map(_read, sorted(folder.glob("*.json"))), key=lambda run: -len(run[1]))
-    return {label(conditions): timings for conditions, timings in runs}
 
 
 def table(parts):

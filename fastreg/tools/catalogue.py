@@ -33,11 +33,6 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         return " ".join((self.op, "x".join(map(str, self.shape)), self.layout, self.mode, self.dtype, self.way))
 
-    @classmethod
-    def named(cls, name: str) -> "Case":
-        op, shape, *layout, mode, dtype, way = name.split()
-        return cls(op, tuple(map(int, shape.split("x"))), " ".join(layout), mode, dtype, way)
-
     @property
     def entry(self) -> "Entry":
         return CATALOGUE[self.op]

@@ -177,5 +177,4 @@ def test_the_probe_gives_a_rate_for_each_size():
 
 
 def test_the_page_shows_the_committed_results():
-    for path, text in tables.pages().items():
-        assert path.read_text(encoding="utf-8") == text, "run python -m benchmarks.tables"
+    assert tables.PAGE.read_text(encoding="utf-8") == tables.page(), "run python -m benchmarks.tables"
