@@ -41,12 +41,6 @@ class _Progress:
             self.last = perf_counter()
 
 
-def differences(model: Module, forward: Forward, args: tuple, kwargs: dict[str, Any]) -> dict[str, float]:
-    """How far one step on fastreg is from one on stock torch. `forward` is the model, or its compiled form."""
-    step = Step(model, args, kwargs)
-    return distances(step.on_fastreg(forward), step.on_torch(forward))
-
-
 def _prepare(name: str, step: Step, progress: _Progress) -> tuple[Forward, dict[str, Any]]:
     """Run one way for the first time. Returns what to call, and the fields of `Way` that need no timing."""
     forward: Forward = step.model

@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from fastreg.bench.case import OURS, TOLERANCE, Benchmark, Group, Run, Settings, Target, Work, WrongResult
 from fastreg.pipeline.models import build_model
-from fastreg.tools.compare import differences
+from fastreg.tools.agreement import Step, distances
 
 # The ops behind the layers that fastreg replaces, in both directions. An add is also how autograd sums gradients,
 # which no chain does, so it counts only in the forward pass.
@@ -85,21 +85,29 @@ def as_run_by(side: str, model: Module, backend: str | None, mode: str | None = 
 
 
 def check_step(model: Module, forward: Callable[..., Any], inputs: tuple, autocast: bool) -> dict[str, float]:
-    """Hold fastreg's step against stock's, as float64 convolutions take too long at these sizes.
+    """Hold fastreg's step against stock's. Where they differ, stock may be the less accurate, so float64 decides.
 
-    Rounding flips some gates and pool winners in each layer, and every flip changes a gradient wholly.
+    Gradients have a wider bound: rounding flips some gates and pool winners, and every flip changes a gradient wholly.
     """
     bound = 10 * TOLERANCE[torch.bfloat16 if autocast else next(model.parameters()).dtype]
+
+    def too_far(found: dict[str, float]) -> list[str]:
+        return [what for what, gap in found.items() if not gap <= (bound**0.5 if what == "gradients" else bound)]
+
     state = copy.deepcopy(model.state_dict())
     for layer in model.modules():  # an untrained network amplifies rounding at each ReLU after a norm of mean zero
         if isinstance(layer, torch.nn.BatchNorm2d) and layer.affine:
             torch.nn.init.ones_(layer.bias)
     with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
-        found = differences(model, forward, inputs, {})
+        step = Step(model, inputs, {})
+        ours = step.on_fastreg(forward)
+        found = distances(ours, step.on_torch(forward))
+        if too_far(found):
+            with step.in_float64():
+                found = distances(ours, step.on_torch(forward))
     model.load_state_dict(state)
-    for what, difference in found.items():
-        if not difference <= (bound**0.5 if what == "gradients" else bound):
-            raise WrongResult(f"the {what} differ from stock torch's by {difference:.3g} of their norm")
+    for what in too_far(found):
+        raise WrongResult(f"the {what} differ from stock torch's by {found[what]:.3g} of their norm")
     return found
 
 
