@@ -10,6 +10,7 @@ from benchmarks import native, tables
 from fastreg.bench import command, measure, report
 from fastreg.bench.case import Benchmark, Group, Settings, Target, Work, WrongResult, require_close
 from fastreg.bench.groups import all_groups
+from fastreg.bench.groups.models import check_step
 from fastreg.tools import timing
 from tests.support import needs_gpu
 
@@ -121,6 +122,21 @@ def test_the_help_has_each_default_and_an_example_that_parses():
 def test_every_group_is_listed(capsys):
     assert bench("--list") == 0
     assert len(capsys.readouterr().out.splitlines()) == len(all_groups()) + 2
+
+
+def test_a_whole_step_is_refused_for_wrong_outputs_or_gradients():
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU(), torch.nn.Dropout(0.3)
+    model, inputs = fastreg.convert(torch.nn.Sequential(*layers)), (torch.randn(4, 3, 8, 8),)
+
+    def with_doubled_gradients(x):
+        y = model(x)
+        return 2 * y - y.detach()
+
+    assert max(check_step(model, model, inputs, autocast=False).values()) < 1e-4
+    with pytest.raises(WrongResult, match="outputs differ"):
+        check_step(model, lambda x: 1.1 * model(x), inputs, autocast=False)
+    with pytest.raises(WrongResult, match="gradients differ"):
+        check_step(model, with_doubled_gradients, inputs, autocast=False)
 
 
 def test_summary_takes_the_best_peer_of_each_case():

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import fastreg
+from benchmarks import recipes
 from fastreg.pipeline.recipes import RECIPES
 from fastreg.pipeline.settings import Settings
 from tests.pipeline.toy import ROOT
@@ -21,13 +22,10 @@ def test_the_end_to_end_benchmark_runs():
     assert {"fastreg, float32", "tuned stock, float32", "usual stock, 2 workers"} <= step_ms.keys()
 
 
-@pytest.mark.parametrize(
-    ("record", "recipe", "by_data", "digits"),
-    [("fast", "fast", {}, 2), ("photos", "finetune", {"flip": False, "validation": 0.1}, 1)],
-)
-def test_the_published_runs_are_of_todays_recipes(record, recipe, by_data, digits):
-    runs = json.loads((ROOT / f"benchmarks/results/training_{record}.json").read_bytes())["runs"]
-    page = (ROOT / "docs/training-results.md").read_text(encoding="utf-8")
-    recorded = asdict(Settings(**runs[0]["settings"]))
-    assert recorded.items() >= (asdict(RECIPES[recipe]) | by_data | {"precision": "float32"}).items()
-    assert all(f"| {run['test_accuracy']:.{digits}%} |" in page for run in runs)
+@pytest.mark.parametrize("name", recipes.FLAGS)
+def test_the_published_runs_are_of_todays_recipes(name):
+    run = json.loads(recipes.RECORD.read_bytes())[name]
+    recipe = asdict(RECIPES[run["settings"]["recipe"]])
+    del recipe["precision"]  # the processor decides what "auto" becomes
+    assert asdict(Settings(**run["settings"])).items() >= recipe.items()
+    assert f"| {run['test_accuracy']:.2%} |" in (ROOT / "docs/training-results.md").read_text(encoding="utf-8")
