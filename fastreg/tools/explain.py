@@ -188,6 +188,7 @@ def _watch_layers(model: Module, args: tuple, kwargs: dict[str, Any]) -> tuple[s
 def _origin(node: fx.Node) -> str:
     """The path of the innermost module around the node, from Dynamo's `L['model']._modules['layer1'].0.bn1`."""
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+    path = path.replace(".forward.__self__", "")  # Dynamo reaches a converted layer through its bound forward
     parts = [part for part in re.findall(r"\w+", path)[2:] if part != CHILDREN]
     return ".".join(parts) or (kind.__name__ if kind else node.name)
 

@@ -118,6 +118,12 @@ def test_the_reports_on_a_transformer_layer():
         assert fastreg.explain(model.eval(), x).entries == []  # torch's fast path calls no layer
 
 
+def test_explain_names_the_layers_of_a_converted_and_compiled_model():
+    model = nn.Sequential(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), nn.Conv2d(3, 3, 1))
+    (entry,) = fastreg.explain(fastreg.convert(model), maps(), compiled=True).entries
+    assert entry.layers == ("0.1",)
+
+
 def test_explain_names_group_instance_and_masked_norms(matched):
     model = nn.Sequential(nn.GroupNorm(1, 3), nn.SiLU(), nn.Dropout(), nn.InstanceNorm2d(3, track_running_stats=True))
     report = fastreg.explain(model.append(nn.BatchNorm2d(3)), maps())

@@ -53,7 +53,7 @@ def test_it_finds_the_gain_of_a_sparse_regression_and_says_what_mattered(tmp_pat
     assert result.effects["l1"].positive
     assert F.mse_loss(result.model(test[0]), test[1]) < 0.7 * min(result.plain_losses)
     assert F.mse_loss(result.model(validation[0]), validation[1]).item() == pytest.approx(min(result.tuned_losses))
-    for words in ("Regularizing helps", "mattered", "Left out mixup: the loss is not", "Left out dropout: the model"):
+    for words in ("best trial helps", "mattered", "Left out mixup: the loss is not", "Left out dropout: the model"):
         assert words in str(result)
     assert len(result.plot(tmp_path / "plot.png").axes) == 3 and (tmp_path / "plot.png").stat().st_size
 

@@ -50,7 +50,7 @@ class Tuning:
         (fall, luck), before = self.gain, mean_loss(self.plain_losses).mean
         if self.helps:
             share = f" ({fall / before:.0%})" if before >= fall else ""
-            return f"Regularizing helps: the loss falls by {fall:.3g}{share}, and luck could explain {luck:.2g}."
+            return f"The best trial helps: the loss falls by {fall:.3g}{share}, and luck could explain {luck:.2g}."
         if not math.isfinite(fall):
             reason = "a run on a fresh seed diverged"
         elif fall > 0:
