@@ -124,7 +124,8 @@ def test_every_group_is_listed(capsys):
     assert len(capsys.readouterr().out.splitlines()) == len(all_groups()) + 2
 
 
-def test_a_whole_step_is_refused_for_wrong_outputs_or_gradients():
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+def test_a_whole_step_is_refused_for_wrong_outputs_or_gradients(backend):
     layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU(), torch.nn.Dropout(0.3)
     model, inputs = fastreg.convert(torch.nn.Sequential(*layers)), (torch.randn(4, 3, 8, 8),)
 
@@ -137,6 +138,13 @@ def test_a_whole_step_is_refused_for_wrong_outputs_or_gradients():
         check_step(model, lambda x: 1.1 * model(x), inputs, autocast=False)
     with pytest.raises(WrongResult, match="gradients differ"):
         check_step(model, with_doubled_gradients, inputs, autocast=False)
+
+
+def test_float64_clears_a_step_where_stock_is_the_inexact_side():
+    model = torch.nn.Linear(8, 4)
+    model.register_forward_hook(lambda _, args, y: 1.1 * y if y.dtype == torch.float32 else y)
+    exact = model.forward  # this skips the hook
+    assert max(check_step(model, exact, (torch.randn(4, 8),), autocast=False).values()) < 1e-4
 
 
 def test_summary_takes_the_best_peer_of_each_case():

@@ -25,7 +25,9 @@ def test_the_end_to_end_benchmark_runs():
 @pytest.mark.parametrize("name", recipes.FLAGS)
 def test_the_published_runs_are_of_todays_recipes(name):
     run = json.loads(recipes.RECORD.read_bytes())[name]
-    recipe = asdict(RECIPES[run["settings"]["recipe"]])
-    del recipe["precision"]  # the processor decides what "auto" becomes
+    recipe = asdict(RECIPES[name.removesuffix("_torch")])
+    recipe["precision"] = "float32" if name == "reference" else "bfloat16"  # as the page says
+    if name.endswith("_torch"):
+        recipe["impl"] = "torch"
     assert asdict(Settings(**run["settings"])).items() >= recipe.items()
     assert f"| {run['test_accuracy']:.2%} |" in (ROOT / "docs/training-results.md").read_text(encoding="utf-8")

@@ -106,8 +106,8 @@ def check_step(model: Module, forward: Callable[..., Any], inputs: tuple, autoca
             with step.in_float64():
                 found = distances(ours, step.on_torch(forward))
     model.load_state_dict(state)
-    for what in too_far(found):
-        raise WrongResult(f"the {what} differ from stock torch's by {found[what]:.3g} of their norm")
+    if wrong := too_far(found):
+        raise WrongResult(f"the {wrong[0]} differ from stock torch's by {found[wrong[0]]:.3g} of their norm")
     return found
 
 
